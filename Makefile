@@ -1,0 +1,41 @@
+# Every target sets up what it needs in $(VENV). BUILD.md describes them.
+BASE_PYTHON ?= python3
+VENV ?= .venv
+CONSTRAINTS ?= constraints.txt
+PYTHON := $(VENV)/bin/python
+PIP := $(PYTHON) -m pip --disable-pip-version-check
+NATIVE := $(shell find kernels/cpu -name '*.cc' -o -name '*.h')
+
+.PHONY: demo test lint format install clean
+
+demo: install
+	$(PYTHON) -m jtcoll run -n 2 examples/hello.py
+
+test: install
+	$(PYTHON) -m pytest $(TESTS)
+
+lint: install
+	$(PYTHON) -m ruff check
+	$(PYTHON) -m ruff format --check
+	$(PYTHON) -m mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(NATIVE)
+
+format: install
+	$(PYTHON) -m ruff check --fix-only --quiet
+	$(PYTHON) -m ruff format --quiet
+	$(VENV)/bin/clang-format -i $(NATIVE)
+
+install: $(VENV)/.package
+
+$(VENV)/.tools: requirements-dev.txt $(CONSTRAINTS)
+	test -x $(PYTHON) || $(BASE_PYTHON) -m venv $(VENV)
+	$(PIP) install --quiet -c $(CONSTRAINTS) -r requirements-dev.txt
+	touch $@
+
+$(VENV)/.package: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+	PATH="$(abspath $(VENV))/bin:$$PATH" \
+	  $(PIP) install --quiet -c $(CONSTRAINTS) --no-build-isolation --editable .
+	touch $@
+
+clean:
+	rm -rf build dist $(VENV)

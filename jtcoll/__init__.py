@@ -1,0 +1,87 @@
+"""Collectives, remote semaphores and zero-copy buffers for programs that mix JAX and Torch."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jtcoll.errors import JtcollError, MismatchError, PeerLostError, WaitTimeoutError
+
+if TYPE_CHECKING:
+    from jtcoll import mosaic, testing  # noqa: F401
+    from jtcoll._bootstrap import export_env, init_from_jax, init_from_torch, shutdown
+    from jtcoll._engines.registry import available_backends
+    from jtcoll._group import Group, world
+    from jtcoll._interop import to_device_mesh, to_jax, to_jax_mesh, to_torch
+    from jtcoll._launch import spawn
+    from jtcoll._ops import (
+        all_gather,
+        all_reduce,
+        all_to_all,
+        barrier,
+        broadcast,
+        permute,
+        reduce_scatter,
+    )
+    from jtcoll._symmetric import Semaphore, peer_view, symmetric_empty
+
+__all__ = [
+    "Group",
+    "JtcollError",
+    "MismatchError",
+    "PeerLostError",
+    "Semaphore",
+    "WaitTimeoutError",
+    "all_gather",
+    "all_reduce",
+    "all_to_all",
+    "available_backends",
+    "barrier",
+    "broadcast",
+    "export_env",
+    "init_from_jax",
+    "init_from_torch",
+    "peer_view",
+    "permute",
+    "reduce_scatter",
+    "shutdown",
+    "spawn",
+    "symmetric_empty",
+    "to_device_mesh",
+    "to_jax",
+    "to_jax_mesh",
+    "to_torch",
+    "world",
+]
+
+# Names load on first use: a launcher needs no Torch, and a Torch program needs no JAX.
+_EXPORTS = {
+    "_bootstrap": ("export_env", "init_from_jax", "init_from_torch", "shutdown"),
+    "_engines.registry": ("available_backends",),
+    "_group": ("Group", "world"),
+    "_interop": ("to_device_mesh", "to_jax", "to_jax_mesh", "to_torch"),
+    "_launch": ("spawn",),
+    "_ops": (
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "barrier",
+        "broadcast",
+        "permute",
+        "reduce_scatter",
+    ),
+    "_symmetric": ("Semaphore", "peer_view", "symmetric_empty"),
+}
+_SUBMODULES = ("mosaic", "testing")
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return importlib.import_module(f"jtcoll.{name}")
+        for module, names in _EXPORTS.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"jtcoll.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'jtcoll' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted([*__all__, *_SUBMODULES, "errors"])

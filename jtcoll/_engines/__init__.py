@@ -1,0 +1,1 @@
+"""The engines, which run collectives: `protocol` says how, and `registry` picks one."""

@@ -1,0 +1,67 @@
+"""What a group asks of an engine."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+
+
+class Collective(enum.IntEnum):
+    """The numbers are those of kernels/cpu/call.h."""
+
+    BARRIER = 0
+    ALL_REDUCE = 1
+    REDUCE_SCATTER = 2
+    ALL_GATHER = 3
+    ALL_TO_ALL = 4
+    BROADCAST = 5
+    PERMUTE = 6
+
+
+class Op(enum.IntEnum):
+    """The numbers are those of kernels/cpu/reduce.h."""
+
+    SUM = 0
+    MEAN = 1
+    PROD = 2
+    MIN = 3
+    MAX = 4
+    AND = 5
+    OR = 6
+    XOR = 7
+
+
+class Call(NamedTuple):
+    """A collective's arguments, apart from its tensors. Unused fields keep their defaults.
+
+    An axis may be negative. It counts in each tensor's own dimensions.
+    """
+
+    collective: Collective
+    op: Op = Op.SUM
+    root: int = 0
+    split_axis: int = 0  # reduce_scatter and all_to_all cut the input along it.
+    concat_axis: int = 0  # all_gather and all_to_all join the output along it.
+    sources: tuple[int, ...] = ()  # permute: the rank that each rank receives from, or -1.
+    tag: str = ""  # Whatever else the ranks must agree on, such as a pytree's paths.
+
+
+class Engine(Protocol):
+    """Runs collectives on one type of device, for one group."""
+
+    def run(
+        self, call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
+        """Writes each input's result to its output, as one exchange. A barrier has no tensors.
+
+        The arguments are valid: plain tensors with no gradient and no lazy sign or conjugation,
+        outputs of the right shape and dtype, and an op that suits the dtype. Strides are
+        arbitrary, tensors may be empty or 0-d, and an output may overlap any input.
+        """
+
+    def abort(self) -> None:
+        """Fails every call, blocked or future. Any thread may call it."""
+
+    def close(self) -> None:
+        """Frees the engine without waiting for other ranks. Closing twice is harmless."""

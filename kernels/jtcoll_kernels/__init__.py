@@ -1,0 +1,1 @@
+"""The compiled CPU engine and the Mosaic GPU kernels of jtcoll. Private to that package."""
