@@ -1,0 +1,85 @@
+"""The private calls that make DLPack fast and safe. Each has a public route for where it is gone."""
+
+import importlib
+from typing import Any
+
+import jax
+import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
+
+_DL_CPU, _DL_CUDA = 1, 2
+
+
+def _find(module: str, name: str) -> Any:
+    try:
+        return getattr(importlib.import_module(module), name, None)
+    except ImportError:
+        return None
+
+
+_capsule_to_array = _find("jaxlib._jax", "dlpack_managed_tensor_to_buffer")
+_array_to_capsule = _find("jaxlib._jax", "buffer_to_dlpack_managed_tensor")
+_borrowing_storage = _find("torch._C", "_construct_storage_from_data_pointer")
+_swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+_CPU = torch.device("cpu")
+
+
+class _Exporter:
+    """Offers a tensor to `jax.dlpack.from_dlpack` as lying on a given JAX device.
+
+    The tensor itself would name the first CPU device, or the GPU if it is pinned.
+    """
+
+    def __init__(self, tensor: torch.Tensor, device: Any) -> None:
+        self._tensor = tensor
+        self._device = device
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _DL_CPU if self._tensor.is_cpu else _DL_CUDA, self._device.local_hardware_id
+
+    def __dlpack__(self, stream: int | None = None) -> Any:
+        return to_dlpack(self._tensor)
+
+
+def array_view(tensor: torch.Tensor, device: Any, stream: int | None = None) -> jax.Array:
+    """Views a contiguous, aligned tensor. JAX's reads wait for the work now queued on `stream`."""
+    array: jax.Array
+    if _capsule_to_array is None:
+        with jax.ensure_compile_time_eval():
+            array = jax.dlpack.from_dlpack(_Exporter(tensor, device), copy=False)
+    else:
+        array = _capsule_to_array(to_dlpack(tensor), device, stream, False)
+    return array
+
+
+def tensor_view(array: Any, stream: int | None = None) -> torch.Tensor:
+    """Views a one-device array. `stream` waits for it to be ready, or else the caller does."""
+    if _array_to_capsule is None:
+        return from_dlpack(array.__dlpack__(stream=stream))
+    return from_dlpack(_array_to_capsule(array, stream))
+
+
+def hold_memory(tensor: torch.Tensor) -> None:
+    """Makes a CPU tensor's memory last as long as its storage object does.
+
+    DLPack holds only the storage, and `resize_` and `share_memory_` free the memory under it.
+    """
+    storage: Any = tensor.untyped_storage()
+    if "_jtcoll_memory" in storage.__dict__:
+        return
+    # Torch knows shared and pinned memory by its deleter, which must therefore stay in place.
+    if (
+        _swap_memory is None
+        or _borrowing_storage is None
+        or storage.is_shared()
+        or (torch.cuda.is_initialized() and tensor.is_pinned())
+    ):
+        # A NumPy view forbids resizing for good. It does not stop share_memory_.
+        torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage).numpy()
+        storage._jtcoll_memory = None
+        return
+    # After the swap `owner` owns the memory, and `storage` borrows it and cannot be resized.
+    # Torch keeps a storage's Python attributes for as long as any tensor uses the storage.
+    owner = _borrowing_storage(storage.data_ptr(), _CPU, storage.nbytes())
+    storage._jtcoll_memory = owner
+    _swap_memory(storage, owner)

@@ -1,0 +1,115 @@
+"""One tensor or array on one device.
+
+Both directions take a few microseconds, so the common case makes few calls, and the reason for a
+refusal is worked out only after the fact.
+"""
+
+from typing import Any
+
+import jax
+import torch
+
+from jtcoll._compat import dlpack
+from jtcoll._interop import cuda, dtypes
+
+# XLA's CPU code assumes this much of every buffer. Torch's allocator gives it too.
+_CPU_ALIGNMENT = 64
+
+
+def array_to_tensor(array: jax.Array, device: Any, copy: bool | None) -> torch.Tensor:
+    """Converts a live array that is wholly on `device`."""
+    dtypes.check_jax_dtype(array.dtype)
+    if device.platform == "cpu":
+        tensor = dlpack.tensor_view(array)
+    elif device.platform == "gpu":
+        tensor = cuda.tensor_view(array, device)
+    else:
+        raise ValueError(
+            f"the array is on {device}, and only CPU and CUDA memory can be shared. Pass "
+            'jax.device_put(array, jax.local_devices(backend="cpu")[0]).'
+        )
+    return _finished_copy(tensor) if copy else tensor
+
+
+def tensor_to_array(tensor: torch.Tensor, copy: bool | None, device: Any = None) -> jax.Array:
+    """Converts a tensor that is of no subclass. `device` chooses among JAX's CPU devices."""
+    if tensor.requires_grad:
+        raise ValueError(
+            "the tensor requires grad, and gradients do not flow between the frameworks. "
+            "Pass tensor.detach()."
+        )
+    if tensor.dtype not in dtypes.ALWAYS_IN_JAX:
+        dtypes.check_torch_dtype(tensor.dtype)
+    on_cpu = tensor.is_cpu
+    try:
+        address = tensor.data_ptr()
+        shape = tensor.shape
+    except RuntimeError:
+        raise _no_memory_error(tensor) from None
+    if not (on_cpu or tensor.is_cuda) or (not address and 0 not in shape):
+        raise _no_memory_error(tensor)
+
+    alignment = _CPU_ALIGNMENT if on_cpu else cuda.ALIGNMENT
+    if not address:  # It is empty, so there is nothing to share.
+        alias = tensor.new_empty(shape)
+    elif copy:
+        alias = _finished_copy(tensor)
+    elif address % alignment or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        if copy is not None:
+            raise _cannot_share_error(tensor, alignment)
+        alias = _finished_copy(tensor)
+    else:
+        # JAX holds a view of its own, which `set_` and `.data =` on the original do not reach.
+        # JAX takes its layout from the strides, even those of size-1 dimensions: `view` resets them.
+        alias = tensor.view(-1).view(shape) if 1 in shape else tensor.detach()
+        if on_cpu:
+            dlpack.hold_memory(alias)
+
+    if on_cpu:
+        return dlpack.array_view(alias, device or _cpu_device())
+    return cuda.array_view(alias, cuda.jax_device(tensor.device.index))
+
+
+def _cpu_device() -> Any:
+    chosen = jax.default_device.value
+    if getattr(chosen, "platform", None) == "cpu":
+        return chosen
+    return jax.local_devices(backend="cpu")[0]
+
+
+def _finished_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous, aligned copy, with any lazy negation or conjugation applied."""
+    copied = tensor.clone(memory_format=torch.contiguous_format)
+    if copied.is_cuda:
+        torch.cuda.current_stream(copied.device).synchronize()
+    return copied
+
+
+def _cannot_share_error(tensor: torch.Tensor, alignment: int) -> ValueError:
+    if tensor.is_conj() or tensor.is_neg():
+        cause = f"Torch has only marked it as {'conjugated' if tensor.is_conj() else 'negated'}"
+    elif not tensor.is_contiguous():
+        cause = f"it is not contiguous (shape {tuple(tensor.shape)}, strides {tensor.stride()})"
+    else:
+        cause = f"its address is not aligned to {alignment} bytes"
+    return ValueError(
+        f"copy=False, but JAX cannot share this tensor: {cause}. Pass copy=None to allow a copy."
+    )
+
+
+def _no_memory_error(tensor: torch.Tensor) -> Exception:
+    if tensor.is_nested:
+        return TypeError("the tensor is nested. Pass tensor.unbind(), or pad it.")
+    if tensor.layout != torch.strided:
+        return TypeError(f"the tensor's layout is {tensor.layout}. Pass tensor.to_dense().")
+    if tensor.is_meta:
+        return ValueError("the tensor is on the meta device, so it has no values. Load it first.")
+    if not (tensor.is_cpu or tensor.is_cuda):
+        return ValueError(
+            f"the tensor is on {tensor.device}, and only CPU and CUDA memory can be shared. "
+            "Pass tensor.cpu()."
+        )
+    return ValueError(
+        "the tensor has no memory: its storage was freed, or it is a placeholder inside a "
+        "torch.func transform. Convert a tensor that holds values, outside the transform."
+    )
