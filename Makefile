@@ -32,9 +32,11 @@ $(VENV)/.tools: requirements-dev.txt $(CONSTRAINTS)
 	$(PIP) install --quiet -c $(CONSTRAINTS) -r requirements-dev.txt
 	touch $@
 
-$(VENV)/.package: $(VENV)/.tools pyproject.toml CMakeLists.txt $(NATIVE)
+$(VENV)/.package: $(VENV)/.tools pyproject.toml CMakeLists.txt kernels/cpu/CMakeLists.txt $(NATIVE)
 	PATH="$(abspath $(VENV))/bin:$$PATH" \
 	  $(PIP) install --quiet -c $(CONSTRAINTS) --no-build-isolation --editable .
+	@# mypy looks for the generated stub beside the sources.
+	cp $(VENV)/lib/python*/site-packages/jtcoll_kernels/_cpu.pyi kernels/jtcoll_kernels/
 	touch $@
 
 clean:

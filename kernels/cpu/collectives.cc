@@ -1,0 +1,296 @@
+#include "collectives.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace jtcoll {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+// What a rank sends in a step. Its slots, a peer's and the tensor's chunk then share an L2 cache.
+constexpr size_t kChunkBytes = 128 * 1024;
+// Below this, copying costs less than the extra step that reading in place needs.
+constexpr size_t kInPlaceFromBytes = 4 * 1024;
+// One-shot saves a step, and costs each rank a read of every peer's whole input.
+constexpr size_t kOneShotUpToBytesRead = 8 * 1024;
+constexpr size_t kLongCallBytes = 16 * 1024;
+
+static_assert(2 * kChunkBytes <= Slot::kBytes && kChunkBytes / kMaxRanks >= kCacheLine);
+
+constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+// Where a rank's tensors lie in symmetric memory. An identity of zero means that one does not.
+struct Offer {
+  struct Place {
+    uint64_t identity, offset;
+  } input, output;
+};
+static_assert(sizeof(Offer) <= Slot::kInlineBytes);
+
+class Runner {
+ public:
+  Runner(Communicator& communicator, const Plan& plan, Caller& caller)
+      : exchange_(communicator, plan.call(), caller),
+        plan_(plan),
+        call_(plan.call()),
+        rank_(communicator.rank()),
+        size_(communicator.size()),
+        bytes_(plan.bytes()) {}
+
+  void run() {
+    exchange_.outbox().offers_addresses = false;
+    if (bytes_ == 0) return exchange_.step();
+    if (bytes_ >= kInPlaceFromBytes && size_ > 1) offer_addresses();
+    if (call_.collective != Collective::kAllReduce) return in_place_ ? pull() : relay();
+    if (outputs_in_place_) return all_reduce_in_place();
+    if (!in_place_ && bytes_ * (size_ - 1) <= kOneShotUpToBytesRead) return relay();
+    all_reduce_in_two_shots();
+  }
+
+ private:
+  // Algorithms.
+
+  // Every rank sends a chunk through its slot, and takes what it needs from the others'.
+  void relay() {
+    const bool splits = info(call_.collective).splits;
+    const int blocks = splits ? size_ : 1;
+    const size_t width = std::min(round_up(bytes_, kLargestElement), chunk_share(blocks));
+    const bool tiny = width * blocks <= Slot::kInlineBytes;
+    const auto payload = [&](Slot& slot) { return tiny ? slot.inline_data : slot.data; };
+    const bool sends = has_audience();
+    for (size_t begin = 0; begin < bytes_; begin += width) {
+      const Range range = clip(begin, width);
+      step([&](Slot& slot) {
+        for (int block = 0; sends && block < blocks; ++block) {
+          if (!splits || block != rank_) pack(range, block, payload(slot) + block * width);
+        }
+      });
+      for (int peer = 0; peer < size_; ++peer) {
+        sources_[peer] = payload(exchange_.inbox(peer)) + (splits ? rank_ * width : 0);
+      }
+      receive(range);
+    }
+  }
+
+  // Every rank takes what it needs straight from the others' symmetric inputs.
+  void pull() {
+    const size_t own_block = info(call_.collective).splits ? rank_ * bytes_ : 0;
+    for (size_t begin = 0; begin < bytes_; begin += kChunkBytes) {
+      for (int peer = 0; peer < size_; ++peer) sources_[peer] = inputs_[peer] + own_block + begin;
+      receive(clip(begin, kChunkBytes));
+    }
+    exchange_.release_tensors();
+  }
+
+  // Each rank reduces its share of a chunk, and the others copy the result. A step carries the
+  // shares of one chunk in the slot's first half, and a result of the chunk before in its second.
+  void all_reduce_in_two_shots() {
+    const size_t width = std::min(even_share(), chunk_share(size_)), chunk = width * size_;
+    const auto share = [&](size_t begin, int rank) { return clip(begin + rank * width, width); };
+    for (size_t begin = 0;; begin += chunk) {
+      const bool last = begin >= bytes_;
+      if (in_place_ && last) {
+        exchange_.release_tensors();
+      } else {
+        step([&](Slot& slot) {
+          if (in_place_) return;
+          for_each_peer([&](int peer) { pack(share(begin, peer), 0, slot.data + peer * width); });
+        });
+      }
+      if (begin > 0) {
+        for_each_peer([&](int peer) {
+          unpack(share(begin - chunk, peer), 0, exchange_.inbox(peer).data + kChunkBytes);
+        });
+      }
+      if (last) return;
+      const Range own = share(begin, rank_);
+      for_each_peer([&](int peer) {
+        sources_[peer] =
+            in_place_ ? inputs_[peer] + own.begin : exchange_.inbox(peer).data + rank_ * width;
+      });
+      reduce(own, 0, size_ > 1 ? exchange_.outbox().data + kChunkBytes : nullptr);
+    }
+  }
+
+  // Each rank reduces its share straight from every input into every output.
+  void all_reduce_in_place() {
+    constexpr size_t kStaysInL1 = 8 * 1024;
+    const Range own = clip(rank_ * even_share(), even_share());
+    const size_t width = size_ == 2 ? bytes_ : kStaysInL1;
+    for (size_t begin = own.begin; begin < own.end; begin += width) {
+      const Range range = {begin, std::min(begin + width, own.end)};
+      for_each_peer([&](int peer) { sources_[peer] = inputs_[peer] + begin; });
+      const int next = (rank_ + 1) % size_;
+      reduce(range, 0, outputs_[next] + begin);
+      for_each_peer([&](int peer) {
+        if (peer == next) return;
+        std::memcpy(outputs_[peer] + begin, outputs_[rank_] + begin, range.end - begin);
+      });
+    }
+    exchange_.release_tensors();
+  }
+
+  // Steps.
+
+  // A rank with a symmetric input spends the first step on its address, and sends no data.
+  void offer_addresses() {
+    if (plan_.leaves().size() != 1) return;
+    const Leaf& leaf = plan_.leaves()[0];
+    const bool overwrites_what_peers_read =
+        (call_.collective == Collective::kAllToAll || call_.collective == Collective::kPermute) &&
+        leaf.input.extent().overlaps(leaf.output.extent());
+    if (overwrites_what_peers_read) return;
+    const auto input = locate(leaf.input);
+    if (!input) return;
+    const auto output = call_.collective == Collective::kAllReduce ? locate(leaf.output) : nullptr;
+    const Offer own = {place(input.get(), leaf.input), place(output.get(), leaf.output)};
+    exchange_.outbox().offers_addresses = true;
+    std::memcpy(exchange_.outbox().inline_data, &own, sizeof own);
+    exchange_.step();
+
+    // The tensors keep both segments mapped.
+    in_place_ = true;
+    outputs_in_place_ = output != nullptr;
+    for (int peer = 0; peer < size_ && in_place_; ++peer) {
+      Offer theirs;
+      std::memcpy(&theirs, exchange_.inbox(peer).inline_data, sizeof theirs);
+      in_place_ =
+          exchange_.inbox(peer).offers_addresses && theirs.input.identity == own.input.identity;
+      outputs_in_place_ &= in_place_ && theirs.output.identity == own.output.identity;
+      if (in_place_) inputs_[peer] = input->data() + theirs.input.offset;
+      if (outputs_in_place_) outputs_[peer] = output->data() + theirs.output.offset;
+    }
+  }
+
+  static std::shared_ptr<Segment> locate(const Blocks& blocks) {
+    auto segment = blocks.packed() ? Segment::containing(blocks.start(0)) : nullptr;
+    const size_t bytes = blocks.count() * blocks.block_bytes();
+    return segment && segment->owns(blocks.start(0), bytes) ? segment : nullptr;
+  }
+
+  static Offer::Place place(const Segment* segment, const Blocks& blocks) {
+    if (!segment) return {};
+    return {segment->shape().identity, static_cast<uint64_t>(blocks.start(0) - segment->data())};
+  }
+
+  template <class Fill>
+  void step(Fill fill) {
+    const bool first = !exchange_.opened();
+    fill(exchange_.outbox());
+    exchange_.step();
+    if (!first || bytes_ < kInPlaceFromBytes) return;
+    bool offered = false;
+    for_each_peer([&](int peer) { offered |= exchange_.inbox(peer).offers_addresses; });
+    if (!offered) return;
+    // Only some inputs are symmetric. Those ranks now send data, so the rest send theirs again.
+    fill(exchange_.outbox());
+    exchange_.step();
+  }
+
+  // Moving a range of the stream.
+
+  // Writes the result for `range`, given each peer's data for it in sources_.
+  void receive(Range range) {
+    const int own_block = info(call_.collective).splits ? rank_ : 0;
+    if (info(call_.collective).reduces) return reduce(range, own_block, nullptr);
+    if (info(call_.collective).joins) {
+      copy_own(range, own_block, rank_);
+      return for_each_peer([&](int peer) { unpack(range, peer, sources_[peer]); });
+    }
+    const int source =
+        call_.collective == Collective::kBroadcast ? call_.root : call_.sources[rank_];
+    if (source == rank_) return copy_own(range, 0, 0);
+    if (source >= 0) return unpack(range, 0, sources_[source]);
+    std::memset(exchange_.scratch(), 0, range.end - range.begin);
+    unpack(range, 0, exchange_.scratch());
+  }
+
+  void pack(Range range, int block, std::byte* to) const {
+    plan_.for_each_piece(range, [&](const Piece& piece) {
+      piece.leaf.input.read(block, piece.in_leaf, piece.bytes, to + piece.in_range);
+    });
+  }
+
+  void unpack(Range range, int block, const std::byte* from) const {
+    plan_.for_each_piece(range, [&](const Piece& piece) {
+      piece.leaf.output.write(block, piece.in_leaf, piece.bytes, from + piece.in_range);
+    });
+  }
+
+  // This rank's input for a piece, as adjacent bytes.
+  const std::byte* own_input(const Piece& piece, int block) const {
+    const Blocks& input = piece.leaf.input;
+    if (input.contiguous()) return input.start(block) + piece.in_leaf;
+    input.read(block, piece.in_leaf, piece.bytes, exchange_.scratch());
+    return exchange_.scratch();
+  }
+
+  void copy_own(Range range, int from_block, int to_block) const {
+    plan_.for_each_piece(range, [&](const Piece& piece) {
+      const Leaf& leaf = piece.leaf;
+      if (leaf.input.start(from_block) == leaf.output.start(to_block)) return;
+      leaf.output.write(to_block, piece.in_leaf, piece.bytes, own_input(piece, from_block));
+    });
+  }
+
+  // Reduces sources_ and this rank's input into its output and, unless it is null, into `copy`.
+  void reduce(Range range, int block, std::byte* copy) const {
+    plan_.for_each_piece(range, [&](const Piece& piece) {
+      const std::byte* terms[kMaxRanks];
+      for_each_peer([&](int peer) { terms[peer] = sources_[peer] + piece.in_range; });
+      terms[rank_] = own_input(piece, block);
+      const Blocks& output = piece.leaf.output;
+      std::byte* to = output.contiguous() ? output.start(0) + piece.in_leaf : exchange_.scratch();
+      piece.leaf.reduce(to, copy ? copy + piece.in_range : nullptr, terms, size_, piece.bytes);
+      if (!output.contiguous()) output.write(0, piece.in_leaf, piece.bytes, to);
+    });
+  }
+
+  // Geometry.
+
+  // Each rank starts with the next, so that they do not all read one slot at once.
+  template <class Visit>
+  void for_each_peer(Visit visit) const {
+    for (int peer = rank_ + 1; peer < size_; ++peer) visit(peer);
+    for (int peer = 0; peer < rank_; ++peer) visit(peer);
+  }
+
+  bool has_audience() const {
+    if (call_.collective == Collective::kBroadcast) return rank_ == call_.root && size_ > 1;
+    if (call_.collective != Collective::kPermute) return size_ > 1;
+    return call_.sources[rank_] != rank_ && std::ranges::count(call_.sources, rank_) > 0;
+  }
+
+  Range clip(size_t begin, size_t bytes) const {
+    return {std::min(begin, bytes_), std::min(begin + bytes, bytes_)};
+  }
+  size_t even_share() const { return round_up((bytes_ + size_ - 1) / size_, kCacheLine); }
+  static size_t chunk_share(int ways) { return kChunkBytes / ways / kCacheLine * kCacheLine; }
+
+  Exchange exchange_;
+  const Plan& plan_;
+  const Call& call_;
+  const int rank_, size_;
+  const size_t bytes_;
+  bool in_place_ = false, outputs_in_place_ = false;  // Every rank's is symmetric.
+  const std::byte* inputs_[kMaxRanks];
+  std::byte* outputs_[kMaxRanks];
+  const std::byte* sources_[kMaxRanks];
+};
+
+}  // namespace
+
+void run(Communicator& communicator, Plan& plan, Caller& caller) {
+  if (plan.bytes() >= kLongCallBytes) caller.let_others_run();
+  plan.protect_inputs();
+  const KeepSubnormals keep_subnormals;
+  Runner(communicator, plan, caller).run();
+}
+
+void agree(Communicator& communicator, const Call& call, Caller& caller) {
+  Exchange exchange(communicator, call, caller);
+  exchange.outbox().offers_addresses = false;
+  exchange.step();
+}
+
+}  // namespace jtcoll

@@ -1,0 +1,72 @@
+// What the files of the Python module share.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "call.h"
+#include "wait.h"
+
+namespace jtcoll::python {
+
+namespace nb = nanobind;
+
+// Each adds its part to the module.
+void bind_tensors(nb::module_& module);
+void bind_memory(nb::module_& module);
+void bind_communicator(nb::module_& module);
+void bind_shortcut(nb::module_& module);
+void bind_ffi(nb::module_& module);
+void bind_mailbox(nb::module_& module);
+
+// Holds the GIL until the call turns out to be slow, since a busy thread can keep it for 5 ms.
+class PythonCaller final : public Caller {
+ public:
+  PythonCaller() = default;
+  PythonCaller(const PythonCaller&) = delete;
+  ~PythonCaller() { take_gil(); }
+
+  void let_others_run() override {
+    if (!released_) released_ = PyEval_SaveThread();
+  }
+  void poll() override;
+
+ private:
+  void take_gil();
+
+  PyThreadState* released_ = nullptr;
+};
+
+// A view of a plain Torch tensor, valid while the tensor lives and keeps its shape. Empty for
+// anything else: a subclass, a lazy sign or conjugate, a tensor that wants a gradient, one with no
+// storage or an unknown dtype, or, unless `any_device`, one that is not on the CPU.
+std::optional<Tensor> try_view(nb::handle object, bool any_device = false);
+
+// Views of a sequence of tensors. Throws kBadType where try_view is empty.
+std::vector<Tensor> view_all(nb::handle sequence, bool any_device = false);
+
+// Tells autograd that the tensors of a tuple or list were written.
+void mark_written(nb::handle tensors);
+
+// A new row-major tensor with the dtype of `like`.
+nb::object new_tensor(nb::handle like, std::span<const int64_t> shape);
+
+// A Call made from Python's, with what it points to. `outputs` may be None.
+class OwnedCall {
+ public:
+  OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, bool any_device = false);
+  OwnedCall(const OwnedCall&) = delete;
+
+  const Call& get() const { return call_; }
+
+ private:
+  std::vector<int> sources_;
+  std::string tag_;
+  std::vector<Tensor> inputs_, outputs_;
+  Call call_;
+};
+
+}  // namespace jtcoll::python

@@ -1,0 +1,79 @@
+// Bindings of the communicator.
+#include "communicator.h"
+
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "collectives.h"
+
+namespace jtcoll::python {
+namespace {
+
+using namespace nb::literals;
+
+int checked(const Communicator& communicator, int rank) {
+  if (rank < 0 || rank >= communicator.size()) throw nb::index_error();
+  return rank;
+}
+
+}  // namespace
+
+void bind_communicator(nb::module_& module) {
+  module.attr("BUSY_MESSAGE") = kBusyMessage;
+  nb::class_<Communicator>(module, "Communicator", nb::is_weak_referenceable(),
+                           "The ranks of one host. Errors call rank i `names[i]`.")
+      .def(
+          "__init__",
+          [](Communicator* self, int fd, int rank, std::vector<int> names, double timeout,
+             bool crowded) {
+            new (self) Communicator(fd, {rank, std::move(names), Seconds(timeout), crowded});
+          },
+          "fd"_a, "rank"_a, "names"_a, "timeout"_a, "crowded"_a, "Takes over `fd`.")
+      .def_static("file_bytes", &Communicator::file_bytes, "size"_a)
+      .def_prop_ro("rank", &Communicator::rank)
+      .def_prop_ro("size", &Communicator::size)
+      .def_prop_ro("crowded", &Communicator::crowded)
+      .def_prop_rw(
+          "timeout", [](Communicator& self) { return self.timeout().count(); },
+          [](Communicator& self, double seconds) { self.set_timeout(Seconds(seconds)); })
+      .def(
+          "run",
+          [](Communicator& self, nb::handle call, nb::handle inputs, nb::handle outputs) {
+            const OwnedCall owned(call, inputs, outputs);
+            PythonCaller caller;
+            run(self, owned.get(), caller);
+          },
+          "call"_a, "inputs"_a, "outputs"_a)
+      .def(
+          "agree",
+          [](Communicator& self, nb::handle call, nb::handle inputs) {
+            const OwnedCall owned(call, inputs, nb::none(), /*any_device=*/true);
+            PythonCaller caller;
+            agree(self, owned.get(), caller);
+          },
+          "call"_a, "inputs"_a, "Only checks that every rank makes this call.")
+      .def(
+          "fail",
+          [](Communicator& self, ErrorKind kind, const std::string& message,
+             std::vector<int> ranks) {
+            if (kind == ErrorKind::kPeerLost && ranks.empty()) throw nb::value_error("Which rank?");
+            self.fail(Error(kind, message, std::move(ranks)));
+          },
+          "kind"_a, "message"_a, "ranks"_a, "Gives every rank this fault, unless there is one.")
+      .def("abort", &Communicator::abort)
+      .def("close", &Communicator::close)
+      .def("check_usable", &Communicator::check_usable)
+      .def("check_peers", &Communicator::check_peers)
+      .def(
+          "has_left",
+          [](Communicator& self, int rank) { return self.roster().has_left(checked(self, rank)); },
+          "rank"_a)
+      .def(
+          "recent_calls",
+          [](Communicator& self, int rank) { return self.recent_calls(checked(self, rank)); },
+          "rank"_a);
+}
+
+}  // namespace jtcoll::python

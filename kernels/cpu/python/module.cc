@@ -1,0 +1,67 @@
+// The module jtcoll_kernels._cpu, and its dealings with the interpreter.
+#include <nanobind/stl/vector.h>
+#include <unistd.h>
+
+#include "bindings.h"
+#include "error.h"
+
+namespace jtcoll::python {
+namespace {
+
+PyObject* make_error = nullptr;
+
+void raise_in_python(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    if (!make_error) throw;
+    const nb::object raised = nb::handle(make_error)(error.kind, error.what(), error.ranks);
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+  }
+}
+
+}  // namespace
+
+void PythonCaller::take_gil() {
+  if (!released_) return;
+  try {
+    PyEval_RestoreThread(std::exchange(released_, nullptr));
+  } catch (...) {
+    // At exit Python unwinds a daemon thread from here, which would abort in a destructor.
+    for (;;) pause();
+  }
+}
+
+void PythonCaller::poll() {
+  take_gil();
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  let_others_run();
+}
+
+}  // namespace jtcoll::python
+
+NB_MODULE(_cpu, module) {
+  using namespace jtcoll;
+  using namespace jtcoll::python;
+
+  // Groups and symmetric tensors in globals rightly last until the process ends.
+  nb::set_leak_warnings(false);
+  nb::enum_<ErrorKind>(module, "ErrorKind")
+      .value("REFUSED", ErrorKind::kRefused)
+      .value("PEER_LOST", ErrorKind::kPeerLost)
+      .value("TIMEOUT", ErrorKind::kTimeout)
+      .value("MISMATCH", ErrorKind::kMismatch)
+      .value("BAD_VALUE", ErrorKind::kBadValue)
+      .value("BAD_TYPE", ErrorKind::kBadType);
+  nb::register_exception_translator(raise_in_python);
+  module.def(
+      "set_error_factory", [](nb::object factory) { make_error = factory.release().ptr(); },
+      "factory(kind, message, ranks) returns the exception to raise.");
+
+  bind_tensors(module);
+  bind_memory(module);
+  bind_communicator(module);
+  bind_shortcut(module);
+  bind_ffi(module);
+  bind_mailbox(module);
+}

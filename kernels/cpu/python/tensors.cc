@@ -1,0 +1,227 @@
+// Reading Torch tensors through DLPack's C exchange API, with no link to libtorch.
+#include <dlpack/dlpack.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "bindings.h"
+#include "blocks.h"
+#include "error.h"
+#include "plan.h"
+
+namespace jtcoll::python {
+namespace {
+
+using namespace nb::literals;
+
+// Set once by use_torch, and never released.
+struct {
+  nb::handle tensor_type, parameter_type, increment_version;
+  nb::handle requires_grad, is_neg, is_conj, new_empty;  // Descriptors, to spare the look-up.
+  DLPackDLTensorFromPyObjectNoSync read;
+} torch;
+
+void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object increment_version) {
+  const auto capsule = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
+  const auto* header = static_cast<DLPackExchangeAPIHeader*>(capsule.data("dlpack_exchange_api"));
+  while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  if (header) {
+    torch.read =
+        reinterpret_cast<const DLPackExchangeAPI*>(header)->dltensor_from_py_object_no_sync;
+  }
+  if (!torch.read) {
+    throw nb::import_error(
+        "This Torch lacks version 1 of DLPack's C exchange API. Upgrade jtcoll.");
+  }
+  const auto keep = [&](const char* name) { return nb::getattr(tensor_type, name).release(); };
+  torch.requires_grad = keep("requires_grad");
+  torch.is_neg = keep("is_neg");
+  torch.is_conj = keep("is_conj");
+  torch.new_empty = keep("new_empty");
+  torch.tensor_type = tensor_type.release();
+  torch.parameter_type = parameter_type.release();
+  torch.increment_version = increment_version.release();
+}
+
+std::optional<DType> to_dtype(DLDataType type) {
+  const auto by_width = [&](DType narrowest, int narrowest_bits, int widths) {
+    for (int i = 0; i < widths; ++i) {
+      if (type.bits == narrowest_bits << i) return std::optional(DType(int(narrowest) + i));
+    }
+    return std::optional<DType>();
+  };
+  if (type.lanes != 1) return {};
+  // clang-format off
+  switch (type.code) {
+    case kDLBool: return DType::kBool;
+    case kDLInt: return by_width(DType::kInt8, 8, 4);
+    case kDLUInt: return by_width(DType::kUInt8, 8, 4);
+    case kDLFloat: return type.bits == 16 ? DType::kFloat16 : by_width(DType::kFloat32, 32, 2);
+    case kDLBfloat: return DType::kBFloat16;
+    case kDLComplex: return by_width(DType::kComplex32, 32, 3);
+    case kDLFloat8_e4m3fn: return DType::kFloat8E4M3FN;
+    case kDLFloat8_e4m3fnuz: return DType::kFloat8E4M3FNUZ;
+    case kDLFloat8_e5m2: return DType::kFloat8E5M2;
+    case kDLFloat8_e5m2fnuz: return DType::kFloat8E5M2FNUZ;
+    case kDLFloat8_e8m0fnu: return DType::kFloat8E8M0FNU;
+    default: return {};
+  }
+  // clang-format on
+}
+
+bool is_false(PyObject* result) {
+  if (!result) PyErr_Clear();
+  return nb::steal(result).is(Py_False);
+}
+
+bool lacks(nb::handle method, nb::handle tensor) {
+  return is_false(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
+}
+
+ReduceFn find_reduce(DType dtype, int op) {
+  if (op < 0 || op >= std::ssize(kOpNames)) throw Error(ErrorKind::kBadValue, "Unknown op.");
+  return vector_path().find(dtype, Op(op));
+}
+
+void reduce_tensors(nb::handle out, nb::handle sources, int op) {
+  const Tensor result = view_all(nb::make_tuple(out))[0];
+  const Blocks to(result, 0, 1);
+  const ReduceFn reduce = find_reduce(result.dtype, op);
+  std::vector<const std::byte*> terms;
+  bool valid = reduce && to.packed();
+  for (const Tensor& source : view_all(sources)) {
+    const Blocks from(source, 0, 1);
+    valid &=
+        source.dtype == result.dtype && from.packed() && from.block_bytes() == to.block_bytes();
+    terms.push_back(source.data);
+  }
+  if (to.block_bytes() == 0) return;
+  if (!valid || terms.empty()) {
+    throw Error(ErrorKind::kBadValue,
+                "reduce takes contiguous tensors of one size, and of one dtype that suits the op.");
+  }
+  PythonCaller caller;
+  caller.let_others_run();
+  const KeepSubnormals keep_subnormals;
+  reduce(result.data, nullptr, terms.data(), static_cast<int>(terms.size()), to.block_bytes());
+}
+
+}  // namespace
+
+std::optional<Tensor> try_view(nb::handle object, bool any_device) {
+  const nb::handle type = object.type();
+  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return {};
+  DLTensor raw;
+  if (torch.read(object.ptr(), &raw) != 0) {
+    PyErr_Clear();
+    return {};
+  }
+  const std::optional<DType> dtype = to_dtype(raw.dtype);
+  const std::span<const int64_t> shape(raw.shape, raw.ndim);
+  if (!dtype || (raw.device.device_type != kDLCPU && !any_device)) return {};
+  if (!raw.data && !std::ranges::count(shape, 0)) return {};
+
+  // DLPack knows nothing of these three.
+  PyObject* const flag = torch.requires_grad.ptr();
+  if (!is_false(Py_TYPE(flag)->tp_descr_get(flag, object.ptr(), type.ptr())) ||
+      !lacks(torch.is_neg, object) ||
+      (raw.dtype.code == kDLComplex && !lacks(torch.is_conj, object))) {
+    return {};
+  }
+  std::byte* const data = static_cast<std::byte*>(raw.data);
+  return Tensor{data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
+}
+
+std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
+  std::vector<Tensor> views;
+  for (const nb::handle object : sequence) {
+    const std::optional<Tensor> view = try_view(object, any_device);
+    if (!view) {
+      throw Error(ErrorKind::kBadType,
+                  concat("Tensor ", views.size(), " (a ", nb::inst_name(object).c_str(),
+                         ") has no plain memory to read. Its storage may have been freed, or a "
+                         "transform may have wrapped it."));
+    }
+    views.push_back(*view);
+  }
+  return views;
+}
+
+void mark_written(nb::handle tensors) { torch.increment_version(tensors); }
+
+nb::object new_tensor(nb::handle like, std::span<const int64_t> shape) {
+  const nb::object lengths = nb::steal(PyTuple_New(shape.size()));
+  if (!lengths) throw nb::python_error();
+  for (size_t i = 0; i < shape.size(); ++i) {
+    PyTuple_SetItem(lengths.ptr(), i, nb::int_(shape[i]).release().ptr());
+  }
+  return torch.new_empty(like, lengths);
+}
+
+OwnedCall::OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, bool any_device)
+    : sources_(nb::cast<std::vector<int>>(call[5])),
+      tag_(nb::cast<std::string>(call[6])),
+      inputs_(view_all(inputs, any_device)),
+      outputs_(outputs.is_none() ? std::vector<Tensor>() : view_all(outputs, any_device)) {
+  const auto field = [&](int index) { return nb::cast<int>(call[index]); };
+  const unsigned collective = field(0), op = field(1);
+  if (collective >= std::size(kCollectives) || op >= std::size(kOpNames)) {
+    throw Error(ErrorKind::kBadValue, "Unknown collective or op.");
+  }
+  call_ = {Collective(collective),
+           Op(op),
+           field(2),
+           field(3),
+           field(4),
+           sources_,
+           tag_,
+           inputs_,
+           outputs_};
+}
+
+void bind_tensors(nb::module_& module) {
+  module.def("use_torch", use_torch, "tensor_type"_a, "parameter_type"_a, "increment_version"_a,
+             "Must be called before any function that takes tensors.");
+  module.def("vector_path", [] { return vector_path().name; });
+  module.def(
+      "reductions",
+      [] {
+        nb::dict ops_by_dtype;
+        for (size_t dtype = 0; dtype < std::size(kDTypes); ++dtype) {
+          std::vector<int> ops;
+          for (int op = 0; op < std::ssize(kOpNames); ++op) {
+            if (find_reduce(DType(dtype), op)) ops.push_back(op);
+          }
+          ops_by_dtype[kDTypes[dtype].name] = ops;
+        }
+        return ops_by_dtype;
+      },
+      nb::sig("def reductions() -> dict[str, list[int]]"), "The ops of each dtype that is known.");
+  module.def("reduce", reduce_tensors, "out"_a, "sources"_a, "op"_a,
+             "Reduces local tensors in order, to the same bits as a collective. `out` may be one "
+             "of them.");
+  module.def(
+      "check",
+      [](nb::handle call, nb::handle inputs, nb::handle outputs, int rank, int size) {
+        Plan(OwnedCall(call, inputs, outputs, true).get(), rank, size);
+      },
+      "call"_a, "inputs"_a, "outputs"_a, "rank"_a, "size"_a,
+      "Refuses what Communicator.run would, such as outputs that overlap, on any device.");
+  module.def(
+      "signature",
+      [](nb::handle call, nb::handle inputs) {
+        return signature(OwnedCall(call, inputs, nb::none(), true).get());
+      },
+      "call"_a, "inputs"_a, "A 64-bit hash of all that the ranks must agree on.");
+  module.def(
+      "describe",
+      [](nb::handle call, nb::handle inputs) {
+        return describe(OwnedCall(call, inputs, nb::none(), true).get());
+      },
+      "call"_a, "inputs"_a, "The signature as text. Its first line is a summary.");
+  module.def("explain_mismatch", explain_mismatch, "descriptions"_a, "names"_a);
+}
+
+}  // namespace jtcoll::python

@@ -1,0 +1,95 @@
+// Waiting on shared memory: spin briefly, then yield, then sleep.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+namespace jtcoll {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+// The thread that is making a call. Python's gives up the GIL and watches for Ctrl-C.
+class Caller {
+ public:
+  // The call will take a while. It may say so many times.
+  virtual void let_others_run() {}
+  // Called after each sleep. It throws to end the wait.
+  virtual void poll() {}
+
+ protected:
+  ~Caller() = default;
+};
+
+// Sleeps while the 32-bit word holds `expected`, until woken, signalled or `limit` has passed.
+void futex_wait(const void* word, uint32_t expected, Seconds limit);
+void futex_wake(const void* word);
+
+// Lets waiters sleep on any condition, and costs the waker no system call while nobody does.
+// A waiter arms it, tests its condition again, and sleeps. A waker makes the condition true, and
+// rings. Their two fences ensure that one of them sees the other's write.
+class Bell {
+ public:
+  uint32_t arm() {
+    const uint32_t armed = word_.fetch_or(1, std::memory_order_relaxed) | 1;
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    return armed;
+  }
+  void sleep(uint32_t armed, Seconds limit) { futex_wait(&word_, armed, limit); }
+  void ring() {
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    uint32_t word = word_.load(std::memory_order_relaxed);
+    // If the exchange fails, another rank has just rung.
+    if ((word & 1) && word_.compare_exchange_strong(word, word + 1, std::memory_order_relaxed)) {
+      futex_wake(&word_);
+    }
+  }
+
+ private:
+  std::atomic<uint32_t> word_;  // Odd while armed.
+};
+
+// The pace of one wait:
+//
+//   for (Pace pace(...); !done();) {
+//     if (pace.stay_awake()) continue;
+//     ... fail if pace.expired(), or sleep for pace.nap(), then caller.poll() ...
+//   }
+class Pace {
+ public:
+  // `crowded` says that ranks outnumber CPUs, so that spinning would hold up the awaited rank.
+  Pace(Caller& caller, Seconds timeout, bool crowded)
+      : caller_(caller), timeout_(timeout), spins_(crowded ? 0 : kSpinsBetweenClockReads) {}
+
+  // Lets a moment pass. Returns false once it is time to sleep instead.
+  bool stay_awake() {
+    if (spins_ == 0) return check_clock();
+    --spins_;
+    spun_ = true;
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");
+#endif
+    return true;
+  }
+  bool expired() const { return Clock::now() - start_ >= timeout_; }
+  // Whether it has outlasted a nap.
+  bool is_long() const;
+  // Short enough that a dead peer or Ctrl-C is noticed promptly.
+  Seconds nap() const;
+
+ private:
+  static constexpr int kSpinsBetweenClockReads = 32;
+
+  bool check_clock();
+
+  Caller& caller_;
+  Seconds timeout_;
+  int spins_;
+  bool spun_ = false;
+  Clock::time_point start_;
+};
+
+}  // namespace jtcoll
