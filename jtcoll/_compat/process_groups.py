@@ -1,0 +1,62 @@
+"""Process groups made by their members alone, which torch.distributed.new_group cannot do.
+
+new_group names a group from a count of earlier ones, so ranks that were in different groups before
+disagree on the name and hang. Before Torch 2.13 it also sorts the ranks.
+"""
+
+import datetime
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    """Whether torch.distributed knows it: made through its functions, and not yet destroyed."""
+    return group in distributed_c10d._world.pg_map
+
+
+def new_subgroup(
+    parent: dist.ProcessGroup, members: Sequence[int], name: str, timeout: float
+) -> dist.ProcessGroup:
+    """Registers a group of `parent`'s ranks `members`, in that order, with the same backend."""
+    ranks = [dist.get_global_rank(parent, member) for member in members]
+    default = distributed_c10d._get_default_group()
+    # With a bound device, NCCL would split the default communicator, which needs every rank.
+    bound_device, default.bound_device_id = default.bound_device_id, None
+    try:
+        group: dist.ProcessGroup
+        group, _ = distributed_c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(dist.get_rank()),
+            ranks,
+            dist.Backend(dist.get_backend(parent)),
+            distributed_c10d._get_default_store(),
+            name,  # type: ignore[arg-type, unused-ignore]
+            timeout=datetime.timedelta(seconds=timeout),
+        )
+    finally:
+        default.bound_device_id = bound_device
+    distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    return group
+
+
+def new_gloo_group(
+    store: dist.Store, rank: int, size: int, timeout: float, *, loopback: bool
+) -> dist.ProcessGroup:
+    """Connects a gloo group that needs no default group. `loopback` confines its sockets."""
+    gloo: Any = dist.ProcessGroupGloo
+    limit = datetime.timedelta(seconds=timeout)
+    if loopback:
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
+        options._timeout = limit
+        backend = gloo(store, rank, size, options)
+    else:
+        backend = gloo(store, rank, size, limit)
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    return group
