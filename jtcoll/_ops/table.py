@@ -1,0 +1,123 @@
+"""What each collective accepts and what shape it gives, for either framework."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from jtcoll import _arguments
+from jtcoll._engines.protocol import Call, Collective, Op
+from jtcoll._native import cpu
+
+
+class Row(NamedTuple):
+    reduces: bool = False
+    splits: bool = False  # Cuts the input into one part for each rank.
+    joins: bool = False  # Concatenates one part from each rank.
+
+
+TABLE = {
+    Collective.BARRIER: Row(),
+    Collective.ALL_REDUCE: Row(reduces=True),
+    Collective.REDUCE_SCATTER: Row(reduces=True, splits=True),
+    Collective.ALL_GATHER: Row(joins=True),
+    Collective.ALL_TO_ALL: Row(splits=True, joins=True),
+    Collective.BROADCAST: Row(),
+    Collective.PERMUTE: Row(),
+}
+
+# The dtypes that engines know, by the name that Torch and NumPy share, with the ops of each.
+REDUCTIONS = {name: tuple(map(Op, ops)) for name, ops in cpu.reductions().items()}
+
+_OPS_BY_NAME = {op.name.lower(): op for op in Op}
+_TORCH_OPS = {
+    dist.ReduceOp.SUM: Op.SUM,
+    dist.ReduceOp.AVG: Op.MEAN,
+    dist.ReduceOp.PRODUCT: Op.PROD,
+    dist.ReduceOp.MIN: Op.MIN,
+    dist.ReduceOp.MAX: Op.MAX,
+    dist.ReduceOp.BAND: Op.AND,
+    dist.ReduceOp.BOR: Op.OR,
+    dist.ReduceOp.BXOR: Op.XOR,
+}
+_MAX_DIMS = 64
+
+
+def make_call(
+    collective: Collective,
+    size: int,
+    *,
+    op: Any = "sum",
+    root: Any = 0,
+    split_axis: Any = 0,
+    concat_axis: Any = 0,
+    pairs: Any = (),
+) -> Call:
+    """Checks a user's arguments."""
+    return Call(
+        collective,
+        read_op(op),
+        _arguments.rank("root", root, size),
+        _arguments.integer("An axis", split_axis, -_MAX_DIMS, _MAX_DIMS - 1),
+        _arguments.integer("An axis", concat_axis, -_MAX_DIMS, _MAX_DIMS - 1),
+        _read_pairs(pairs, size) if collective is Collective.PERMUTE else (),
+    )
+
+
+def read_op(op: Any) -> Op:
+    if isinstance(op, str):
+        found = _OPS_BY_NAME.get(op)
+    elif isinstance(op, dist.ReduceOp.RedOpType | dist.ReduceOp):
+        found = _TORCH_OPS.get(getattr(op, "op", op))  # type: ignore[arg-type]
+    else:
+        raise TypeError(f"op must be a name such as 'sum', or a ReduceOp, got {op!r}.")
+    if found is None:
+        raise ValueError(
+            f"op must be one of {tuple(_OPS_BY_NAME)} or the matching ReduceOp, got {op!r}."
+        )
+    return found
+
+
+def _read_pairs(pairs: Any, size: int) -> tuple[int, ...]:
+    sources = [-1] * size
+    for pair in pairs if isinstance(pairs, Iterable) else [pairs]:
+        try:
+            source, target = pair
+        except (TypeError, ValueError):
+            raise TypeError(f"pairs must hold (source, target) pairs, got {pair!r}.") from None
+        source = _arguments.rank("A pair's source", source, size)
+        target = _arguments.rank("A pair's target", target, size)
+        if source in sources or sources[target] >= 0:
+            raise ValueError(
+                f"The pair {(source, target)} repeats a source or a target. Each rank may send "
+                "once and receive once; to send to many, use broadcast."
+            )
+        sources[target] = source
+    return tuple(sources)
+
+
+def result_shape(call: Call, shape: Sequence[int], dtype: str, size: int) -> tuple[int, ...]:
+    """The shape of one array's result. Raises if the call does not suit the array."""
+    row, name = TABLE[call.collective], call.collective.name.lower()
+    if row.reduces and call.op not in REDUCTIONS.get(dtype, ()):
+        ops = ", ".join(op.name.lower() for op in REDUCTIONS.get(dtype, ())) or "none"
+        raise TypeError(
+            f"{name} cannot take the {call.op.name.lower()!r} of {dtype}, whose ops are: {ops}. "
+            "Convert it to another dtype first."
+        )
+    result = list(shape)
+    if not result and call.collective is Collective.ALL_GATHER:
+        result = [1]
+    for used, axis in ((row.splits, call.split_axis), (row.joins, call.concat_axis)):
+        if used and not -len(result) <= axis < len(result):
+            raise ValueError(f"{name} got axis {axis}, which shape {tuple(shape)} does not have.")
+    if row.splits:
+        if result[call.split_axis] % size:
+            raise ValueError(
+                f"{name} cannot split axis {call.split_axis} of shape {tuple(shape)} evenly among "
+                f"{size} ranks. Pad it to a multiple of {size}."
+            )
+        result[call.split_axis] //= size
+    if row.joins:
+        result[call.concat_axis] *= size
+    return tuple(result)
