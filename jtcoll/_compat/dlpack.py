@@ -1,4 +1,4 @@
-"""The private calls that make DLPack fast and safe. Each has a public route for where it is gone."""
+"""The private calls that make DLPack fast and safe. Each has a public route to fall back on."""
 
 import importlib
 from typing import Any
@@ -21,6 +21,7 @@ _capsule_to_array = _find("jaxlib._jax", "dlpack_managed_tensor_to_buffer")
 _array_to_capsule = _find("jaxlib._jax", "buffer_to_dlpack_managed_tensor")
 _borrowing_storage = _find("torch._C", "_construct_storage_from_data_pointer")
 _swap_memory = getattr(torch.UntypedStorage, "_swap_data_ptr_", None)
+_cuda_started = torch.cuda.is_initialized
 _CPU = torch.device("cpu")
 
 
@@ -56,30 +57,42 @@ def tensor_view(array: Any, stream: int | None = None) -> torch.Tensor:
     """Views a one-device array. `stream` waits for it to be ready, or else the caller does."""
     if _array_to_capsule is None:
         return from_dlpack(array.__dlpack__(stream=stream))
-    return from_dlpack(_array_to_capsule(array, stream))
+    # The shard is a second handle on the buffer. Without it, `array.delete()` aborts the process.
+    return from_dlpack(_array_to_capsule(array.addressable_data(0), stream))
 
 
-def hold_memory(tensor: torch.Tensor) -> None:
-    """Makes a CPU tensor's memory last as long as its storage object does.
+def hold_memory(tensor: torch.Tensor, storage: Any) -> None:
+    """Makes a CPU tensor's memory last as long as its storage does.
 
     DLPack holds only the storage, and `resize_` and `share_memory_` free the memory under it.
+    Torch keeps a storage's Python attributes for as long as any tensor uses the storage.
     """
-    storage: Any = tensor.untyped_storage()
     if "_jtcoll_memory" in storage.__dict__:
         return
-    # Torch knows shared and pinned memory by its deleter, which must therefore stay in place.
-    if (
-        _swap_memory is None
-        or _borrowing_storage is None
-        or storage.is_shared()
-        or (torch.cuda.is_initialized() and tensor.is_pinned())
-    ):
-        # A NumPy view forbids resizing for good. It does not stop share_memory_.
-        torch.empty(0, dtype=torch.uint8, device=_CPU).set_(storage).numpy()
-        storage._jtcoll_memory = None
-        return
-    # After the swap `owner` owns the memory, and `storage` borrows it and cannot be resized.
-    # Torch keeps a storage's Python attributes for as long as any tensor uses the storage.
-    owner = _borrowing_storage(storage.data_ptr(), _CPU, storage.nbytes())
-    storage._jtcoll_memory = owner
-    _swap_memory(storage, owner)
+    # A list, so that two threads that both get this far lose neither owner.
+    owners = storage.__dict__.setdefault("_jtcoll_memory", [])
+    # Torch knows shared and pinned memory by its deleter, so theirs cannot be swapped.
+    if storage.is_shared():
+        _forbid_resizing(tensor)
+    elif _swap_memory and _borrowing_storage and not (_cuda_started() and storage.is_pinned()):
+        # Afterwards `owner` owns the memory, and `storage` borrows it and cannot be resized.
+        owner = _borrowing_storage(storage.data_ptr(), _CPU, storage.nbytes())
+        owners.append(owner)
+        _swap_memory(storage, owner)
+    else:
+        _forbid_resizing(tensor)
+        storage._share_fd_cpu_ = storage._share_filename_cpu_ = _refuse_to_move
+
+
+def _forbid_resizing(tensor: torch.Tensor) -> None:
+    """A NumPy view does so, for good. NumPy lacks bfloat16 and float8, which go as integers."""
+    if tensor.itemsize <= 2:
+        tensor = tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int8)
+    tensor.numpy()
+
+
+def _refuse_to_move() -> None:
+    raise RuntimeError(
+        "to_jax gave this tensor's memory to JAX, and moving it to shared memory would free it. "
+        "Move tensor.clone(), or call share_memory_() before to_jax."
+    )

@@ -1,5 +1,6 @@
 """`to_torch` and `to_jax`: pytrees, and the route that each kind of leaf takes."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,8 +14,8 @@ from jtcoll._interop import local
 def to_torch(tree: Any, *, copy: bool | None = None) -> Any:
     """Returns `tree` with each `jax.Array` as a Torch tensor on the same memory.
 
-    An array that is sharded over processes becomes a `DTensor`. Other leaves pass through. JAX takes
-    the memory to be immutable, so write to the result only when JAX has finished with the array.
+    An array that is sharded over processes becomes a `DTensor`. Other leaves pass through. JAX
+    takes the memory to be immutable, so write to the result only when JAX has finished with it.
 
     Args:
         tree: An array, or any pytree.
@@ -78,25 +79,27 @@ def _map(
 def _array_to_torch(array: jax.Array, copy: bool | None) -> torch.Tensor:
     if isinstance(array, jax.core.Tracer):
         raise TypeError(
-            f"the array is a tracer ({jax.typeof(array)}), which has no memory. Call to_torch "
+            f"The array is a tracer ({jax.typeof(array)}), which has no memory. Call to_torch "
             "outside jit, grad and vmap, or inside a jax.pure_callback."
         )
     if array.is_deleted():
         raise ValueError(
-            "the array was deleted, or donated to a jitted function. Pass that function's result, "
+            "The array was deleted, or donated to a jitted function. Pass that function's result, "
             "or call to_torch before the donation."
         )
     devices = array.sharding.device_set
-    if len(devices) > 1:
-        raise ValueError("the array is on several devices. Pass array.addressable_data(0).")
-    (device,) = devices
-    return local.array_to_tensor(array, device, copy)
+    if len(devices) == 1:
+        (device,) = devices
+        return local.array_to_tensor(array, device, copy)
+    from jtcoll._interop import sharded  # It imports DTensor, which is slow.
+
+    return sharded.array_to_dtensor(array, copy)
 
 
 def _tensor_to_jax(tensor: torch.Tensor, copy: bool | None) -> jax.Array:
-    if type(tensor) in (torch.Tensor, torch.nn.Parameter):
-        return local.tensor_to_array(tensor, copy)
-    raise TypeError(
-        f"{type(tensor).__name__} is a subclass of Tensor, whose memory may not hold its values. "
-        "If it does, pass tensor.as_subclass(torch.Tensor)."
-    )
+    dtensors = sys.modules.get("torch.distributed.tensor")
+    if dtensors is not None and type(tensor) is dtensors.DTensor:
+        from jtcoll._interop import sharded
+
+        return sharded.dtensor_to_array(tensor, copy)
+    return local.tensor_to_array(local.plain(tensor), copy)

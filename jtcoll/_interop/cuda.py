@@ -1,22 +1,24 @@
-"""Sharing on a GPU, where each framework queues work and reuses memory on streams of its own."""
+"""Sharing on a GPU, where each framework queues work on streams of its own.
 
-import functools
-import queue
-import threading
-import time
-import weakref
+A handover needs two orderings. The receiver's work must wait for the values. And the memory must
+not go back to its allocator, which knows only its own framework's streams, before that work ends.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 import torch
 
 from jtcoll._compat import dlpack
+from jtcoll._interop import release
 
 # XLA refuses to run on a GPU argument that is less aligned.
 ALIGNMENT = 16
 # DLPack's name for CUDA's legacy default stream, which is 0 to Torch.
 _LEGACY_STREAM = 1
-_POLL_SECONDS = 0.001
+_trivial = jax.jit(lambda x: x + 1)
 
 
 def jax_device(index: int) -> Any:
@@ -25,7 +27,7 @@ def jax_device(index: int) -> Any:
         devices = jax.local_devices(backend="cuda")
     except RuntimeError as error:
         raise ValueError(
-            f"the tensor is on cuda:{index}, but JAX has no CUDA backend ({error}). Install "
+            f"The tensor is on cuda:{index}, but JAX has no CUDA backend ({error}). Install "
             "jtcoll[cuda12] or jtcoll[cuda13], or pass tensor.cpu()."
         ) from None
     for device in devices:
@@ -33,56 +35,44 @@ def jax_device(index: int) -> Any:
             return device
     own = [f"cuda:{device.local_hardware_id}" for device in devices]
     raise ValueError(
-        f"the tensor is on cuda:{index}, but JAX uses only {', '.join(own)} in this process. "
+        f"The tensor is on cuda:{index}, but JAX uses only {', '.join(own)} in this process. "
         f'Pass tensor.to("{own[0]}").'
     )
 
 
 def array_view(tensor: torch.Tensor, device: Any) -> jax.Array:
-    """Views a tensor. JAX's work on it waits for what is now queued on Torch's current stream."""
+    """Views a tensor that only JAX will hold, after the work on Torch's current stream."""
     handle = device.get_stream_for_external_ready_events()
     ready = torch.cuda.ExternalStream(handle, device=tensor.device)
     ready.wait_stream(torch.cuda.current_stream(tensor.device))
+    release.outlast(tensor, tensor.data, _mark_jax_stream, device)
     return dlpack.array_view(tensor, device, handle)
 
 
 def tensor_view(array: jax.Array, device: Any) -> torch.Tensor:
-    """Views an array. Torch's current stream waits for it, and JAX's allocator for that stream."""
+    """Views an array. Torch's current stream waits until it is ready."""
     if array.sharding.memory_kind != "device":
         raise ValueError(
-            f"the array is in {array.sharding.memory_kind} memory, which Torch cannot view. Pass "
+            f"The array is in {array.sharding.memory_kind} memory, which Torch cannot view. Pass "
             'jax.device_put(array, array.sharding.with_memory_kind("device")).'
         )
     if not torch.cuda.is_available():
         raise ValueError(
-            f"the array is on {device}, but Torch {torch.__version__} has no usable CUDA. Install "
-            'a CUDA build of Torch, or pass jax.device_put(array, jax.local_devices(backend="cpu")[0]).'
+            f"The array is on {device}, but Torch {torch.__version__} has no usable CUDA. Install "
+            "a CUDA build of Torch, or move the array to a CPU device with jax.device_put."
         )
     stream = torch.cuda.current_stream(device.local_hardware_id)
     handle = stream.cuda_stream or _LEGACY_STREAM
     tensor = dlpack.tensor_view(array, handle)
-    # Torch drops a tensor while kernels that use it are still queued, and JAX would reuse the
-    # memory at once on its own stream. A second view holds it until those kernels have run.
     spare = dlpack.tensor_view(array, handle)
-    weakref.finalize(tensor.untyped_storage(), _releaser().put, (stream, spare)).atexit = False
+    release.outlast(tensor.untyped_storage(), spare, _mark_torch_stream, stream)
     return tensor
 
 
-@functools.cache
-def _releaser() -> queue.SimpleQueue[tuple[Any, torch.Tensor]]:
-    """A queue of (stream, view). Each view is dropped once the stream has caught up."""
-    # A finaliser may run inside any other code, and SimpleQueue.put is safe there.
-    dropped: queue.SimpleQueue[tuple[Any, torch.Tensor]] = queue.SimpleQueue()
-
-    def release_for_ever() -> None:
-        while True:
-            _release(*dropped.get())
-
-    threading.Thread(target=release_for_ever, name="jtcoll-release", daemon=True).start()
-    return dropped
+def _mark_jax_stream(device: Any) -> Callable[[], bool]:
+    # JAX runs a device's computations in order on one stream, which it does not expose.
+    return _trivial(jax.device_put(np.int32(0), device)).is_ready  # type: ignore[no-any-return]
 
 
-def _release(stream: Any, view: torch.Tensor) -> None:
-    event = stream.record_event()
-    while not event.query():
-        time.sleep(_POLL_SECONDS)
+def _mark_torch_stream(stream: Any) -> Callable[[], bool]:
+    return stream.record_event().query  # type: ignore[no-any-return]

@@ -31,9 +31,10 @@ def check_torch_dtype(dtype: torch.dtype) -> None:
     if name in _WIDE_NAMES:
         if jax.enable_x64.value:
             return
+        narrow = _WIDE_NAMES[name]
         raise TypeError(
-            f"JAX would narrow {dtype} to {_WIDE_NAMES[name]}, as its 64-bit types are off. Call "
-            f'jax.config.update("jax_enable_x64", True), or pass tensor.to(torch.{_WIDE_NAMES[name]}).'
+            f"JAX would narrow {dtype} to {narrow}, as its 64-bit types are off. Call "
+            f'jax.config.update("jax_enable_x64", True), or pass tensor.to(torch.{narrow}).'
         )
     if dtype.is_complex:
         cure = "Pass tensor.to(torch.complex64)."

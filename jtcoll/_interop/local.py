@@ -4,28 +4,35 @@ Both directions take a few microseconds, so the common case makes few calls, and
 refusal is worked out only after the fact.
 """
 
+import functools
+import math
 from typing import Any
 
 import jax
 import torch
 
-from jtcoll._compat import dlpack
+from jtcoll._compat import dlpack, dtensor
 from jtcoll._interop import cuda, dtypes
 
 # XLA's CPU code assumes this much of every buffer. Torch's allocator gives it too.
 _CPU_ALIGNMENT = 64
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def array_to_tensor(array: jax.Array, device: Any, copy: bool | None) -> torch.Tensor:
     """Converts a live array that is wholly on `device`."""
     dtypes.check_jax_dtype(array.dtype)
+    if not array.is_fully_addressable:
+        raise ValueError(
+            f"The array is wholly in process {device.process_index}. Call to_torch in that process."
+        )
     if device.platform == "cpu":
         tensor = dlpack.tensor_view(array)
     elif device.platform == "gpu":
         tensor = cuda.tensor_view(array, device)
     else:
         raise ValueError(
-            f"the array is on {device}, and only CPU and CUDA memory can be shared. Pass "
+            f"The array is on {device}, and only CPU and CUDA memory can be shared. Pass "
             'jax.device_put(array, jax.local_devices(backend="cpu")[0]).'
         )
     return _finished_copy(tensor) if copy else tensor
@@ -34,25 +41,21 @@ def array_to_tensor(array: jax.Array, device: Any, copy: bool | None) -> torch.T
 def tensor_to_array(tensor: torch.Tensor, copy: bool | None, device: Any = None) -> jax.Array:
     """Converts a tensor that is of no subclass. `device` chooses among JAX's CPU devices."""
     if tensor.requires_grad:
-        raise ValueError(
-            "the tensor requires grad, and gradients do not flow between the frameworks. "
-            "Pass tensor.detach()."
-        )
+        raise requires_grad_error()
     if tensor.dtype not in dtypes.ALWAYS_IN_JAX:
         dtypes.check_torch_dtype(tensor.dtype)
     on_cpu = tensor.is_cpu
     try:
         address = tensor.data_ptr()
         shape = tensor.shape
+        storage = tensor.untyped_storage()
     except RuntimeError:
         raise _no_memory_error(tensor) from None
-    if not (on_cpu or tensor.is_cuda) or (not address and 0 not in shape):
+    if not (on_cpu or tensor.is_cuda) or not (storage.nbytes() or 0 in shape):
         raise _no_memory_error(tensor)
 
     alignment = _CPU_ALIGNMENT if on_cpu else cuda.ALIGNMENT
-    if not address:  # It is empty, so there is nothing to share.
-        alias = tensor.new_empty(shape)
-    elif copy:
+    if copy or not address:  # An empty tensor has nothing to share.
         alias = _finished_copy(tensor)
     elif address % alignment or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         if copy is not None:
@@ -60,19 +63,48 @@ def tensor_to_array(tensor: torch.Tensor, copy: bool | None, device: Any = None)
         alias = _finished_copy(tensor)
     else:
         # JAX holds a view of its own, which `set_` and `.data =` on the original do not reach.
-        # JAX takes its layout from the strides, even those of size-1 dimensions: `view` resets them.
-        alias = tensor.view(-1).view(shape) if 1 in shape else tensor.detach()
+        alias = tensor.data
+        # Torch calls it contiguous whatever a size-1 dimension's stride, but JAX's layout heeds it.
+        if 1 in shape and tensor.stride() != (strides := _dense_strides(shape)):
+            alias = alias.as_strided(shape, strides)
         if on_cpu:
-            dlpack.hold_memory(alias)
+            dlpack.hold_memory(alias, storage)
 
     if on_cpu:
         return dlpack.array_view(alias, device or _cpu_device())
     return cuda.array_view(alias, cuda.jax_device(tensor.device.index))
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor whose memory holds its values, or raises."""
+    if type(tensor) in _PLAIN_TYPES:
+        return tensor
+    if tensor.requires_grad:
+        raise requires_grad_error()
+    tensor = dtensor.finished(tensor)
+    if type(tensor) not in _PLAIN_TYPES:
+        raise TypeError(
+            f"{type(tensor).__name__} is a subclass of Tensor, whose memory may not hold its "
+            "values. If it does, pass tensor.as_subclass(torch.Tensor)."
+        )
+    return tensor
+
+
+def requires_grad_error() -> ValueError:
+    return ValueError(
+        "The tensor requires grad, and gradients do not flow between the frameworks. "
+        "Pass tensor.detach()."
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _dense_strides(shape: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 def _cpu_device() -> Any:
     chosen = jax.default_device.value
-    if getattr(chosen, "platform", None) == "cpu":
+    if chosen is not None and getattr(chosen, "platform", None) == "cpu":
         return chosen
     return jax.local_devices(backend="cpu")[0]
 
@@ -99,17 +131,17 @@ def _cannot_share_error(tensor: torch.Tensor, alignment: int) -> ValueError:
 
 def _no_memory_error(tensor: torch.Tensor) -> Exception:
     if tensor.is_nested:
-        return TypeError("the tensor is nested. Pass tensor.unbind(), or pad it.")
+        return TypeError("The tensor is nested. Pass tensor.unbind(), or pad it.")
     if tensor.layout != torch.strided:
-        return TypeError(f"the tensor's layout is {tensor.layout}. Pass tensor.to_dense().")
+        return TypeError(f"The tensor's layout is {tensor.layout}. Pass tensor.to_dense().")
     if tensor.is_meta:
-        return ValueError("the tensor is on the meta device, so it has no values. Load it first.")
+        return ValueError("The tensor is on the meta device, so it has no values. Load it first.")
     if not (tensor.is_cpu or tensor.is_cuda):
         return ValueError(
-            f"the tensor is on {tensor.device}, and only CPU and CUDA memory can be shared. "
+            f"The tensor is on {tensor.device}, and only CPU and CUDA memory can be shared. "
             "Pass tensor.cpu()."
         )
     return ValueError(
-        "the tensor has no memory: its storage was freed, or it is a placeholder inside a "
+        "The tensor has no memory: its storage was freed, or it is a placeholder inside a "
         "torch.func transform. Convert a tensor that holds values, outside the transform."
     )

@@ -1,0 +1,69 @@
+"""Holds borrowed GPU memory until the borrower's queued work has run.
+
+Both frameworks let go of a buffer once its last use is queued, not once it has run. That is safe
+only if the buffer's next use is on the same stream.
+"""
+
+import atexit
+import functools
+import logging
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+# Marks the end of a stream's queued work, and returns a test of whether the stream has got there.
+Mark = Callable[[Any], Callable[[], bool]]
+
+_POLL_SECONDS = 0.001
+
+
+class _Loan(NamedTuple):
+    spare: object
+    mark: Mark
+    stream: Hashable
+
+
+def outlast(borrowed: object, spare: object, mark: Mark, stream: Hashable) -> None:
+    """Holds `spare` until `borrowed` is dropped and `stream` has run all that it held by then."""
+    weakref.finalize(borrowed, _releaser().returned.put, _Loan(spare, mark, stream)).atexit = False
+
+
+class _Releaser:
+    """A thread that does the waiting, so that dropping a tensor never stalls its caller."""
+
+    def __init__(self) -> None:
+        # A finaliser may interrupt any code, and only this queue's `put` is safe there.
+        self.returned: queue.SimpleQueue[_Loan | None] = queue.SimpleQueue()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="jtcoll-release", daemon=True)
+        self._thread.start()
+        # A thread that is inside either framework when Python shuts down aborts the process.
+        atexit.register(self._stop)
+
+    def _stop(self) -> None:
+        self._stopping.set()
+        self.returned.put(None)
+        self._thread.join(timeout=5)
+
+    def _run(self) -> None:
+        while not self._stopping.is_set():
+            self._release_next_batch()
+
+    def _release_next_batch(self) -> None:
+        loans = [self.returned.get()]
+        loans += [self.returned.get() for _ in range(self.returned.qsize())]
+        try:
+            streams = {(loan.mark, loan.stream) for loan in loans if loan is not None}
+            for reached in [mark(stream) for mark, stream in streams]:
+                while not reached() and not self._stopping.wait(_POLL_SECONDS):
+                    pass
+        except RuntimeError as error:  # The device has failed. Later loans must not pile up.
+            # Only the text is logged, as a traceback would hold the memory.
+            logging.getLogger("jtcoll").error(f"Could not wait for work on shared memory: {error}")
+
+
+@functools.cache
+def _releaser() -> _Releaser:
+    return _Releaser()
