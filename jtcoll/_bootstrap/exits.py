@@ -1,0 +1,179 @@
+"""How a rank's process ends: cleanly and together with the others, or on an error and quickly."""
+
+import atexit
+import contextlib
+import ctypes
+import dataclasses
+import dis
+import functools
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Any
+
+from jtcoll import _blame, _group
+from jtcoll._bootstrap.lifeline import Lifeline
+from jtcoll._bootstrap.roll_call import RollCall
+from jtcoll._timeout import DEFAULT_SECONDS
+
+# Once a rank has failed, how long the others get to end by themselves.
+GRACE_SECONDS = 4.0
+
+
+@dataclasses.dataclass
+class _Process:
+    pid: int
+    shutdown: Callable[[], None]
+    # The main thread's outermost frame, which afterwards shows whether the program ran to its end.
+    program: FrameType | None
+    rank: int = 0
+    lifeline: Lifeline | None = None
+    # The status last given to sys.exit in the main thread.
+    requested: int = 0
+    # Not None once this rank has failed.
+    status: int | None = None
+
+
+_process: _Process | None = None
+
+
+def install(shutdown: Callable[[], None]) -> None:
+    """Hooks the ways out. Comes after JAX's import, so that our exit handler runs before JAX's."""
+    global _process
+    if _current() is not None:
+        return
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None and frame.f_back is not None:
+        frame = frame.f_back
+    process = _process = _Process(os.getpid(), shutdown, frame)
+    show, leave = sys.excepthook, sys.exit
+
+    def excepthook(
+        kind: type[BaseException], error: BaseException, trace: TracebackType | None
+    ) -> None:
+        show(kind, error, trace)
+        if _ends_program(process, trace):
+            fail(error)
+
+    # Exit handlers are not told the status, so it is noted on its way.
+    @functools.wraps(leave)
+    def exit_noting_status(status: Any = None, /) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            process.requested = _status_of(SystemExit(status))
+        leave(status)
+
+    sys.excepthook, sys.exit = excepthook, exit_noting_status
+    atexit.register(_at_exit)
+
+
+def connect(call: RollCall) -> None:
+    """Ties this rank's end to the others'. Collective, and does nothing the second time."""
+    process = _current()
+    if process is not None and process.lifeline is None and len(call.cards) > 1:
+        process.rank = call.rank
+        process.lifeline = Lifeline.connect(call, functools.partial(_end_soon, process))
+
+
+def fail(error: BaseException) -> None:
+    """Declares that `error` is ending this process, and so the job."""
+    process = _current()
+    if process is None or process.status is not None:
+        return
+    process.status = _status_of(error) or 1
+    if not _blame.is_consequence(error):
+        _blame.tell_launcher()
+    if process.lifeline is not None:
+        cause = traceback.format_exception_only(error)[0]
+        process.lifeline.fail(f"rank {process.rank} failed with {cause}")
+    _group.abort_all()
+
+
+def _current() -> _Process | None:
+    """Returns None in a forked child, such as a DataLoader worker, whose end is not the rank's."""
+    return _process if _process is not None and _process.pid == os.getpid() else None
+
+
+def _status_of(error: BaseException) -> int:
+    if not isinstance(error, SystemExit):
+        return 130 if isinstance(error, KeyboardInterrupt) else 1
+    return error.code if isinstance(error.code, int) else int(error.code is not None)
+
+
+def _ends_program(process: _Process, trace: TracebackType | None) -> bool:
+    """Returns whether an exception has left the program, and was not merely shown by it."""
+    at_prompt = hasattr(sys, "ps1") or sys.flags.inspect
+    return not at_prompt and trace is not None and trace.tb_frame is process.program
+
+
+def _left_by_exception(frame: FrameType | None) -> bool:
+    return frame is not None and "RETURN" not in dis.opname[frame.f_code.co_code[frame.f_lasti]]
+
+
+def _at_exit() -> None:
+    process = _current()
+    if process is None:
+        if _process is not None:
+            _leave_without_jax()  # The runtime is the parent's, and its threads are not here.
+        return
+    if _left_by_exception(process.program):
+        # The program may have replaced our excepthook since.
+        if _ends_program(process, getattr(sys, "last_traceback", None)):
+            fail(sys.last_value or RuntimeError())
+        elif process.requested:
+            fail(SystemExit(process.requested))
+
+    together = False
+    try:
+        if process.status is None:
+            process.shutdown()
+            together = process.lifeline is None or process.lifeline.finish(DEFAULT_SECONDS)
+    except BaseException as error:
+        # Python would show this and still exit with status 0.
+        traceback.print_exception(error)
+        fail(error)
+        _leave_now(process, _status_of(error) or 1)
+    if not together:
+        _leave_without_jax()
+        if process.lifeline is not None:
+            _flush()
+            process.lifeline.outlast_peers(GRACE_SECONDS + 1)
+
+
+def _leave_without_jax() -> None:
+    from jtcoll._compat import jax_runtime
+
+    if jax_runtime.client() is None:
+        return
+    jax_runtime.abandon()
+    # Its threads run on, so C++ must not destroy its statics. glibc passes the status first.
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+
+
+def _end_soon(process: _Process, cause: str) -> None:
+    def end() -> None:
+        if process.status is None:
+            os.write(2, f"jtcoll: ending rank {process.rank}, since {cause}\n".encode())
+        _leave_now(process, process.status or 1)
+
+    timer = threading.Timer(GRACE_SECONDS, end)
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # The interpreter is already exiting.
+        timer.start()
+
+
+def _leave_now(process: _Process, status: int) -> None:
+    _flush()
+    if process.lifeline is not None:
+        process.lifeline.outlast_peers(1)
+    os._exit(status)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()

@@ -1,0 +1,198 @@
+"""Reads this process's place in its job from the variables that its launcher set."""
+
+import dataclasses
+import os
+import re
+import zlib
+from collections.abc import Mapping
+
+from jtcoll._blame import LAUNCHER_VARIABLE
+from jtcoll._network import split_address
+
+_ALONE = "To run this process alone, set RANK=0 and WORLD_SIZE=1."
+# Above the ports that Linux hands out by default, and below those that JAX picks under SLURM.
+_SLURM_PORTS = range(61000, 61440)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """A process's place, and where its job meets: at `address`, or else on this host by `job`."""
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None = None
+    on_one_host: bool = False
+    address: tuple[str, int] | None = None
+    job: str = ""
+    # torchrun's agent already serves a store at the address.
+    launcher_has_store: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launcher:
+    name: str
+    rank: str
+    size: str
+    local_rank: str
+    local_size: str
+    # Together these tell the job from others on its host.
+    job: tuple[str, ...] = ()
+
+    @property
+    def variables(self) -> tuple[str, ...]:
+        return self.rank, self.size, self.local_rank, self.local_size
+
+
+_TORCH = _Launcher("torch.distributed", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+_HOROVOD = _Launcher(
+    "Horovod",
+    "HOROVOD_RANK",
+    "HOROVOD_SIZE",
+    "HOROVOD_LOCAL_RANK",
+    "HOROVOD_LOCAL_SIZE",
+    ("HOROVOD_GLOO_RENDEZVOUS_ADDR", "HOROVOD_GLOO_RENDEZVOUS_PORT"),
+)
+_OPEN_MPI = _Launcher(
+    "Open MPI",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ("PMIX_NAMESPACE", "PMIX_SERVER_TMPDIR", "OMPI_MCA_orte_hnp_uri"),
+)
+_MPICH = _Launcher("MPICH", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+_SLURM = _Launcher(
+    "SLURM",
+    "SLURM_PROCID",
+    "SLURM_NTASKS",
+    "SLURM_LOCALID",
+    "SLURM_STEP_TASKS_PER_NODE",
+    ("SLURM_JOB_ID", "SLURM_STEP_ID"),
+)
+# Innermost first: each of these is commonly run under the ones after it.
+_LAUNCHERS = (_TORCH, _HOROVOD, _OPEN_MPI, _MPICH, _SLURM)
+
+
+def detect(environ: Mapping[str, str]) -> Placement | None:
+    """Returns this process's place, or None if no launcher started it.
+
+    Raises:
+        ValueError: If the variables are incomplete or contradict each other.
+    """
+    env = {name: value for name, value in environ.items() if value}
+    present = [each for each in _LAUNCHERS if any(name in env for name in each.variables)]
+    if _MPICH in present and "SLURM_STEP_ID" in env and _MPICH.local_rank not in env:
+        present.remove(_MPICH)  # srun sets PMI_RANK itself.
+    if not present:
+        if "JAX_COORDINATOR_ADDRESS" in env:
+            raise ValueError(
+                "JAX_COORDINATOR_ADDRESS is set, but RANK and WORLD_SIZE are not. Set them, or "
+                "call jax.distributed.initialize(...) first."
+            )
+        return None
+    launcher, *outer = present
+    if launcher is _SLURM and env.get(_SLURM.size) == "1":
+        env.setdefault(_SLURM.rank, "0")  # The shell of an allocation for one task.
+
+    size = _integer(env, launcher, launcher.size, 1)
+    rank = _integer(env, launcher, launcher.rank, 0, below=launcher.size)
+    if launcher is _TORCH and not ("TORCHELASTIC_RUN_ID" in env or LAUNCHER_VARIABLE in env):
+        _check_against(env, rank, size, outer)
+    local_rank, local_size = _local_place(env, launcher, size)
+    place = Placement(launcher.name, rank, size, local_rank, on_one_host=local_size == size)
+    return place if size == 1 else _with_meeting_point(env, launcher, place)
+
+
+def _integer(
+    env: Mapping[str, str], launcher: _Launcher, name: str, least: int, below: str | None = None
+) -> int:
+    if name not in env:
+        found = ", ".join(f"{other}={env[other]}" for other in launcher.variables if other in env)
+        raise ValueError(
+            f"{name} is not set, though other variables of {launcher.name} are: {found}. "
+            f"Start every rank through the launcher. {_ALONE}"
+        )
+    if not env[name].isdecimal() or int(env[name]) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {env[name]!r}.")
+    if below is not None and int(env[name]) >= int(env[below]):
+        raise ValueError(f"{name}={env[name]} must be less than {below}={env[below]}.")
+    return int(env[name])
+
+
+def _check_against(env: Mapping[str, str], rank: int, size: int, outer: list[_Launcher]) -> None:
+    """Refuses a RANK and WORLD_SIZE that no launcher inside the outer one could have set."""
+    for other in outer[:1]:
+        if other is _SLURM and "SLURM_STEP_NODELIST" not in env:
+            continue  # A batch script is one process, whatever its SLURM_NTASKS.
+        if not (env.get(other.rank, "").isdecimal() and env.get(other.size, "").isdecimal()):
+            continue
+        outer_rank, outer_size = int(env[other.rank]), int(env[other.size])
+        if 1 < size < outer_size or (size == outer_size and rank != outer_rank):
+            raise ValueError(
+                f"RANK={rank} and WORLD_SIZE={size} contradict {other.rank}={outer_rank} and "
+                f"{other.size}={outer_size}. Unset the pair that is stale."
+            )
+        if size == 1 < outer_size:
+            raise ValueError(
+                f"WORLD_SIZE=1 contradicts {other.size}={outer_size}. Unset RANK and WORLD_SIZE, "
+                "or run independent copies through `jtcoll run -n 1`."
+            )
+
+
+def _local_place(
+    env: Mapping[str, str], launcher: _Launcher, size: int
+) -> tuple[int | None, int | None]:
+    local_size, bound = None, launcher.size
+    if launcher is _SLURM:
+        nodes = env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES"))
+        if nodes == "1" or re.fullmatch(r"[^,\[]+", env.get("SLURM_STEP_NODELIST", "")):
+            local_size = size
+    elif launcher.local_size in env:
+        local_size, bound = _integer(env, launcher, launcher.local_size, 1), launcher.local_size
+        if local_size > size:
+            raise ValueError(f"{bound}={local_size} must be at most {launcher.size}={size}.")
+    if launcher.local_rank not in env:
+        return None, local_size
+    return _integer(env, launcher, launcher.local_rank, 0, below=bound), local_size
+
+
+def _with_meeting_point(env: Mapping[str, str], launcher: _Launcher, place: Placement) -> Placement:
+    host, port, port_name = env.get("MASTER_ADDR"), env.get("MASTER_PORT"), "MASTER_PORT"
+    if not (host and port) and "JAX_COORDINATOR_ADDRESS" in env:
+        port_name = "JAX_COORDINATOR_ADDRESS"
+        host, port = split_address(env[port_name])
+    job = "/".join(env.get(name, "") for name in launcher.job)
+
+    if launcher is _SLURM and "SLURM_STEP_NODELIST" not in env and not (host and port):
+        raise ValueError(
+            f"SLURM_NTASKS={place.size}, but SLURM_STEP_NODELIST is not set, so srun did not start "
+            f"this process. Start it with srun, or set MASTER_ADDR and MASTER_PORT. {_ALONE}"
+        )
+    if launcher is not _TORCH and place.on_one_host and (job.strip("/") or not (host and port)):
+        # No port is needed, so jobs that inherit the same MASTER_PORT do not collide.
+        return dataclasses.replace(place, job=job if job.strip("/") else str(os.getppid()))
+    if launcher is _SLURM and "SLURM_STEP_NODELIST" in env:
+        host = host or _first_host(env["SLURM_STEP_NODELIST"])
+        port = port or str(_SLURM_PORTS[zlib.crc32(job.encode()) % len(_SLURM_PORTS)])
+    if not (host and port):
+        missing = " and ".join(
+            name for name, value in (("MASTER_ADDR", host), ("MASTER_PORT", port)) if not value
+        )
+        raise ValueError(
+            f"{launcher.size}={place.size}, but {missing} must be set too. Give every rank the "
+            "address of rank 0's host in MASTER_ADDR, and a free port there in MASTER_PORT."
+        )
+    if not port.isdecimal() or not 0 < int(port) < 65536:
+        raise ValueError(f"{port_name} must give a port from 1 to 65535, got {env[port_name]!r}.")
+    return dataclasses.replace(
+        place,
+        address=(host, int(port)),
+        on_one_host=place.on_one_host or host in ("localhost", "127.0.0.1"),
+        launcher_has_store=env.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
+    )
+
+
+def _first_host(nodes: str) -> str:
+    """Returns the first name of a list such as `rack[1-2]n[07,09-12],login`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

@@ -1,0 +1,122 @@
+"""Torch stores on sockets of our choosing, and the one on which a launcher's ranks first meet."""
+
+import datetime
+import hashlib
+import os
+import socket
+import struct
+import time
+
+import torch.distributed as dist
+
+from jtcoll import _network
+from jtcoll._bootstrap.launchers import Placement
+from jtcoll.errors import JtcollError, WaitTimeoutError
+
+
+def serve(on_one_host: bool, timeout: float, port: int = 0) -> dist.TCPStore:
+    """Starts a store. Left to bind its own socket, it would listen on every interface."""
+    listener = _network.listen(on_one_host, port)
+    return dist.TCPStore(
+        _network.LOOPBACK,
+        _network.port_of(listener),
+        is_master=True,
+        timeout=datetime.timedelta(seconds=timeout),
+        wait_for_workers=False,
+        # The user's own init_process_group on this port then finds this server.
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def join(host: str, port: int, timeout: float) -> dist.TCPStore:
+    # Torch's own retries are slow to notice a new server, and deaf to Ctrl-C.
+    reach((host, port), timeout, f"at {_network.join_address(host, port)}").close()
+    return dist.TCPStore(host, port, timeout=datetime.timedelta(seconds=timeout))
+
+
+def reach(address: tuple[str, int] | str, timeout: float, where: str) -> socket.socket:
+    """Connects to a socket of rank 0's."""
+    try:
+        return _network.connect(address, timeout)
+    except TimeoutError as error:
+        raise WaitTimeoutError(
+            f"Rank 0 did not answer {where} within {timeout:g} s ({error}). Check that it started, "
+            "and that MASTER_ADDR, if set, names its host.",
+            [0],
+        ) from None
+
+
+def meet(place: Placement, timeout: float) -> dist.Store:
+    """Returns a store that the launcher's ranks share."""
+    store: dist.Store
+    if place.address is None:
+        store = _meet_by_name(place, timeout)
+    elif place.rank != 0 or place.launcher_has_store:
+        store = join(*place.address, timeout)
+    else:
+        try:
+            store = serve(place.on_one_host, timeout, place.address[1])
+        except OSError as error:
+            raise JtcollError(
+                f"Rank 0 cannot listen on port {place.address[1]} ({error.strerror}). "
+                "Set MASTER_PORT to a free port."
+            ) from None
+    # torchrun's store outlives a restart of the ranks.
+    store = dist.PrefixStore(f"jtcoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    if store.add(f"claims/{place.rank}", 1) > 1:
+        raise JtcollError(
+            f"Two processes claim rank {place.rank}. Give each its own RANK, and each job its own "
+            "MASTER_PORT."
+        )
+    return store
+
+
+def _meet_by_name(place: Placement, timeout: float) -> dist.TCPStore:
+    """Hands out a store's port on an abstract socket, which leaves nothing behind to go stale."""
+    job = f"{os.getuid()}/{place.launcher}/{place.job}"
+    name = "\0jtcoll-" + hashlib.sha256(job.encode()).hexdigest()[:32]
+    if place.rank != 0:
+        with reach(name, timeout, "on this host") as server:
+            server.settimeout(timeout)
+            port = server.recv(16) if _is_own_user(server) else b""
+        if not port:
+            raise JtcollError(
+                f"The process that answered for {place.launcher}'s job is not rank 0."
+            )
+        store = join(_network.LOOPBACK, int(port), timeout)
+        store.set(f"came/{place.rank}", "")
+        return store
+
+    store = serve(True, timeout)
+    deadline = time.monotonic() + timeout
+    with socket.socket(socket.AF_UNIX) as listener:
+        try:
+            listener.bind(name)
+        except OSError:
+            raise JtcollError(
+                f"Another process here claims rank 0 of the same {place.launcher} job."
+            ) from None
+        listener.listen(place.size)
+        served = 1
+        while served < place.size:
+            listener.settimeout(max(deadline - time.monotonic(), 0.001))
+            try:
+                client, _ = listener.accept()
+            except TimeoutError:
+                missing = [r for r in range(1, place.size) if not store.check([f"came/{r}"])]
+                raise WaitTimeoutError(
+                    f"Ranks {missing} of {place.size} did not join within {timeout:g} s. Check "
+                    "that every rank starts on this host, or set MASTER_ADDR and MASTER_PORT.",
+                    missing,
+                ) from None
+            with client:
+                if _is_own_user(client):
+                    client.sendall(str(store.port).encode())
+                    served += 1
+    return store
+
+
+def _is_own_user(peer: socket.socket) -> bool:
+    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return bool(struct.unpack("iII", credentials)[1] == os.getuid())
