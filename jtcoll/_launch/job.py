@@ -1,0 +1,228 @@
+"""The one supervisor, under `spawn`, `jtcoll run` and the test harness."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import pickle
+import secrets
+import selectors
+import signal
+import socket
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+from jtcoll import _network
+from jtcoll._launch import keepers
+from jtcoll._launch.layout import Layout
+from jtcoll._launch.output import PATIENCE_SECONDS, Relay
+from jtcoll.errors import JtcollError
+
+# After a failure, how long the other ranks get to end by themselves, and then after SIGTERM.
+SETTLE_SECONDS = 1.0
+_TERMINATE_SECONDS = 3.0
+_KILL_SECONDS = 5.0
+
+STACK_SIGNAL = signal.SIGRTMAX - 1
+
+
+@dataclasses.dataclass(eq=False)
+class Process:
+    rank: int
+    token: int
+    relays: list[Relay]
+    channel: Connection | None
+    stack_file: int | None
+    # None while it runs, and negative for a signal.
+    status: int | None = None
+    inbox: list[Any] = dataclasses.field(default_factory=list)
+
+
+class Job:
+    """This node's ranks. Their output, messages and exits are taken in during `wait`.
+
+    With a `command`, each rank executes it. Without one, each is forked with Torch and JAX
+    loaded, and runs `worker.main`.
+
+    Attributes:
+        processes: In rank order.
+        failed: The ranks that have said they are failing or have exited badly, earliest first.
+    """
+
+    def __init__(self, layout: Layout, command: Sequence[str] | None = None) -> None:
+        self.processes: list[Process] = []
+        self.failed: list[Process] = []
+        self._held = contextlib.ExitStack()
+        try:
+            self._selector = self._held.enter_context(selectors.PollSelector())
+            port = layout.master_port or _network.port_of(
+                self._held.enter_context(_network.reserve_port(one_host=True))
+            )
+            name = self._listen_for_failures()
+            envs = {rank: layout.environment(rank, port, name) for rank in layout.ranks}
+            self._keeper = self._held.enter_context(
+                keepers.borrow(envs[layout.ranks[0]], preload=command is None)
+            )
+            for rank, env in envs.items():
+                self._start(rank, env, command)
+        except BaseException:
+            self.close()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def has_ended(self) -> bool:
+        return all(process.status is not None for process in self.processes)
+
+    def wait(self, until: Callable[[], object], timeout: float | None = None) -> bool:
+        """Waits until the condition holds, and returns False if the time ran out first."""
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        while not until():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            for key, _ in self._selector.select(min(left, PATIENCE_SECONDS)):
+                if key.fd in self._selector.get_map():
+                    key.data()
+            for process in self.processes:
+                for relay in process.relays:
+                    relay.show_stale()
+        return True
+
+    def send(self, message: object) -> None:
+        """Sends a message to every forked rank. A dead one shows in its `status`."""
+        data = pickle.dumps(message)
+        for process in self.processes:
+            assert process.channel is not None
+            with contextlib.suppress(ConnectionError):
+                process.channel.send_bytes(data)
+
+    def signal(
+        self, number: int, *, whole_group: bool = False, spare: Process | None = None
+    ) -> None:
+        # Rank 0 goes last, since JAX aborts noisily in any rank that sees its coordinator go.
+        for process in reversed(self.processes):
+            if process.status is None and process is not spare:
+                self._keeper.signal(process.token, number, whole_group)
+
+    def stacks(self) -> dict[int, str]:
+        """Returns the Python stacks of the forked ranks that are running, even in native code."""
+        files = {
+            process.rank: process.stack_file
+            for process in self.processes
+            if process.status is None and process.stack_file is not None
+        }
+        self.signal(STACK_SIGNAL)
+        self.signal(signal.SIGCONT)
+        self.wait(lambda: all(os.fstat(file).st_size for file in files.values()), 2)
+        self.wait(lambda: False, 0.1)  # Lets the last one finish writing.
+        return {
+            rank: os.pread(file, 1 << 20, 0).decode(errors="replace")
+            for rank, file in files.items()
+        }
+
+    def terminate(self) -> None:
+        """Asks the ranks to end, and then makes them."""
+        self.signal(signal.SIGTERM)
+        self.signal(signal.SIGCONT)
+        self.wait(self.has_ended, _TERMINATE_SECONDS)
+        self.kill()
+
+    def kill(self) -> None:
+        self.signal(signal.SIGKILL, whole_group=True)
+        self.wait(self.has_ended, _KILL_SECONDS)
+
+    def close(self) -> None:
+        with self._held:
+            self.kill()
+        self.processes = []
+
+    def _listen_for_failures(self) -> str:
+        name = f"jtcoll-{secrets.token_hex(8)}"
+        self._notices = self._held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+        self._notices.bind("\0" + name)
+        self._notices.setblocking(False)
+        self._selector.register(self._notices, selectors.EVENT_READ, self._take_notices)
+        return name
+
+    def _start(self, rank: int, env: dict[str, str], command: Sequence[str] | None) -> None:
+        with contextlib.ExitStack() as lent:
+            (status, *outputs), given = zip(*(os.pipe() for _ in range(3)), strict=True)
+            reads_input = command is not None and not self.processes
+            stdin = os.dup(0) if reads_input else os.open(os.devnull, os.O_RDONLY)
+            descriptors = [given[0], stdin, *given[1:]]
+            for descriptor in descriptors:
+                lent.callback(os.close, descriptor)
+            for descriptor in (status, *outputs):
+                self._held.callback(os.close, descriptor)
+            channel = stack_file = None
+            if command is None:
+                ours, theirs = socket.socketpair()
+                ours.setblocking(True)
+                theirs.setblocking(True)
+                channel = self._held.enter_context(Connection(ours.detach()))
+                stack_file = os.memfd_create("jtcoll-stacks")
+                self._held.callback(os.close, stack_file)
+                descriptors += [lent.enter_context(theirs).fileno(), stack_file]
+            token = self._keeper.start(env, command, descriptors)
+
+        relays = [Relay(outputs[0], rank, "stdout"), Relay(outputs[1], rank, "stderr")]
+        process = Process(rank, token, relays, channel, stack_file)
+        self.processes.append(process)
+        for relay in relays:
+            self._watch(relay.descriptor, self._take_output, relay)
+        if channel is not None:
+            self._watch(channel.fileno(), self._take_messages, process)
+        self._watch(status, self._take_status, process, status)
+
+    def _watch(self, descriptor: int, handler: Callable[..., None], *args: object) -> None:
+        self._selector.register(descriptor, selectors.EVENT_READ, functools.partial(handler, *args))
+
+    def _unwatch(self, descriptor: int) -> None:
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(descriptor)
+
+    def _take_output(self, relay: Relay) -> None:
+        relay.pump()
+        if not relay.is_open:
+            self._unwatch(relay.descriptor)
+
+    def _take_messages(self, process: Process) -> None:
+        if process.channel is None:
+            return
+        try:
+            while process.channel.poll():
+                process.inbox.append(process.channel.recv())
+        except (EOFError, OSError):
+            self._unwatch(process.channel.fileno())
+        # What a rank printed before it spoke belongs with that message.
+        for relay in process.relays:
+            relay.pump()
+
+    def _take_notices(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                sender = self._notices.recv(32)
+                for process in self.processes:
+                    if sender == str(process.rank).encode() and process not in self.failed:
+                        self.failed.append(process)
+
+    def _take_status(self, process: Process, pipe: int) -> None:
+        report = os.read(pipe, 32)
+        self._unwatch(pipe)
+        self._take_notices()
+        self._take_messages(process)
+        for relay in process.relays:
+            relay.finish()
+        process.status = int(report) if report else -signal.SIGKILL
+        if not report and not self.failed:
+            self.failed.append(process)
+            raise JtcollError(f"The process that starts the ranks has died.\n{self._keeper.log()}")
+        if process.status != 0 and process not in self.failed:
+            self.failed.append(process)

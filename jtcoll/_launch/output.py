@@ -1,0 +1,77 @@
+"""Passes a rank's output on in whole lines, each tagged with the rank."""
+
+import codecs
+import contextlib
+import os
+import re
+import sys
+import time
+
+# An unfinished line, such as a prompt, is shown once it has waited this long.
+PATIENCE_SECONDS = 0.5
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
+
+# By stream name, the relay whose line is unfinished there.
+_unfinished: dict[str, "Relay"] = {}
+
+
+class Relay:
+    """Copies a pipe to `sys.stdout` or `sys.stderr`, whichever object that is at the time."""
+
+    def __init__(self, descriptor: int, rank: int, stream: str) -> None:
+        os.set_blocking(descriptor, False)
+        self.descriptor = descriptor
+        self.is_open = True
+        # Torch tags tracebacks in the same form, so they need no second tag.
+        self._tag = f"[rank{rank}]: "
+        self._stream = stream
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._held = ""
+        self._held_since = 0.0
+
+    def pump(self) -> None:
+        """Copies what the pipe holds now."""
+        try:
+            data = os.read(self.descriptor, 1 << 20)
+        except BlockingIOError:
+            return
+        self.is_open = bool(data)
+        text = self._held + self._decoder.decode(data, final=not data)
+        end = max(text.rfind("\n"), text.rfind("\r")) + 1
+        if end or not self._held:
+            self._held_since = time.monotonic()
+        self._held = text[end:]
+        self._write(_LINE.findall(text, 0, end))
+
+    def show_stale(self) -> None:
+        if self._held and time.monotonic() - self._held_since > PATIENCE_SECONDS:
+            self._write([self._held])
+            self._held = ""
+
+    def finish(self) -> None:
+        """Copies what is left, and ends the last line."""
+        self.pump()
+        if self._held or _unfinished.get(self._stream) is self:
+            self._write([self._held + "\n"])
+            self._held = ""
+
+    def _write(self, lines: list[str]) -> None:
+        if not lines:
+            return
+        tagged = [line if line.startswith(self._tag) else self._tag + line for line in lines]
+        owner = _unfinished.pop(self._stream, None)
+        if owner is self:
+            tagged[0] = lines[0]
+        elif owner is not None:
+            tagged.insert(0, "\n")
+        if not lines[-1].endswith(("\n", "\r")):
+            _unfinished[self._stream] = self
+        stream = getattr(sys, self._stream)
+        if stream is None:
+            return
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        text = "".join(tagged).encode(encoding, "backslashreplace").decode(encoding)
+        # A reader that has left, as `head` does, is no reason to end the job.
+        with contextlib.suppress(BrokenPipeError):
+            stream.write(text)
+            stream.flush()

@@ -1,0 +1,7 @@
+"""What a keeper imports once, so that its ranks need not. Nothing here may start a runtime."""
+
+import jax.numpy  # noqa: F401
+
+import jtcoll._bootstrap
+import jtcoll._launch.worker
+import jtcoll._ops  # noqa: F401
