@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
+_LONGEST = datetime.timedelta(days=24)  # Gloo passes milliseconds as a 32-bit int.
+
 
 def is_registered(group: dist.ProcessGroup) -> bool:
     """Whether torch.distributed knows it: made through its functions, and not yet destroyed."""
@@ -47,16 +49,32 @@ def new_gloo_group(
     store: dist.Store, rank: int, size: int, timeout: float, *, loopback: bool
 ) -> dist.ProcessGroup:
     """Connects a gloo group that needs no default group. `loopback` confines its sockets."""
-    gloo: Any = dist.ProcessGroupGloo
-    limit = datetime.timedelta(seconds=timeout)
-    if loopback:
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname="127.0.0.1")]
-        options._timeout = limit
-        backend = gloo(store, rank, size, options)
-    else:
-        backend = gloo(store, rank, size, limit)
+    backend = new_gloo_backend(store, rank, size, timeout, "127.0.0.1" if loopback else None)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
     return group
+
+
+def new_gloo_backend(
+    store: dist.Store, rank: int, size: int, timeout: float, address: str | None
+) -> Any:
+    """Connects from `address`. None leaves that to GLOO_SOCKET_IFNAME, or else the host's name."""
+    gloo: Any = dist.ProcessGroupGloo
+    limit = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
+    if address is None:
+        return gloo(store, rank, size, limit)
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
+    options._timeout = limit
+    return gloo(store, rank, size, options)
+
+
+def disable_timeout(backend: Any) -> None:
+    """For a caller that keeps its own time. It applies to collectives, and not to connecting."""
+    backend._set_default_timeout(_LONGEST)
+
+
+def all_gather(backend: Any, out: torch.Tensor, own: torch.Tensor) -> dist.Work:
+    work: dist.Work = backend._allgather_base(out, own)
+    return work
