@@ -50,8 +50,6 @@ class Group:
         self._engines: dict[torch.device, Engine] = {}
         self._busy = threading.Lock()
         self._splits = 0
-        # Called before each eager use, to finish the calls that were dispatched before it.
-        self._settle: Callable[[], None] | None = None
         # Read by the native module, which then runs plain calls without coming back to Python.
         self._shortcut: cpu.Communicator | None = None
         if registry.engine_name(self._membership, backend, _CPU) == "shm":
@@ -176,10 +174,8 @@ class Group:
         raise TypeError("A Group belongs to its process, and cannot be pickled or copied.")
 
     def _enter(self) -> Membership:
-        """Readies the group for an eager use, or raises the reason that it cannot be used."""
+        """Returns the membership, or raises the reason that the group cannot be used."""
         self._membership.communicator.check_usable()
-        if self._settle is not None:
-            self._settle()
         return self._membership
 
     def _engine(self, device: torch.device) -> Engine:
@@ -190,8 +186,8 @@ class Group:
     def _run(
         self, call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
     ) -> None:
-        """Runs a valid call at once. An eager caller uses `_enter` first."""
-        self._membership.communicator.check_usable()
+        """Runs a call whose arguments have been checked."""
+        self._enter()
         if inputs:
             device = inputs[0].device
         elif self._backend == "nccl":

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import weakref
 from collections.abc import Callable, Sequence
 
 import torch
@@ -14,6 +15,9 @@ from jtcoll._store_exchange import StoreExchange
 from jtcoll.errors import JtcollError, MismatchError
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+_owners: "weakref.WeakKeyDictionary[cpu.Segment, weakref.ref[Membership]]"
+_owners = weakref.WeakKeyDictionary()
 
 
 class Membership:
@@ -133,6 +137,7 @@ class Membership:
             _shared_file.together(exchange, purpose, attach)
         finally:
             os.close(fd)
+        _owners[segments[0]] = weakref.ref(self)
         return [segment_part(segments[0], rank)[:nbytes] for rank in range(self.size)]
 
     def abort(self) -> None:
@@ -149,3 +154,10 @@ def segment_part(segment: cpu.Segment, rank: int) -> torch.Tensor:
     """One rank's bytes, in a storage of their own that keeps the segment mapped."""
     width = segment.part_bytes
     return torch.frombuffer(segment, dtype=torch.uint8, count=width, offset=rank * width)
+
+
+def owner_of(address: int) -> Membership | None:
+    """The membership that allocated the symmetric memory at `address`, while it is open."""
+    segment = cpu.Segment.containing(address)
+    owner = _owners[segment]() if segment is not None and segment in _owners else None
+    return owner if owner is not None and owner._communicator is not None else None

@@ -102,8 +102,8 @@ class Semaphore:
         members.check_peers()
         if peers and all(members.communicator.has_left(peer) for peer in peers):
             raise PeerLostError(
-                f"Rank {members.rank} waits on a semaphore, but ranks {peers} have closed the "
-                "group or exited. Signal before leaving.",
+                f"Rank {members.rank} waits on a semaphore, but rank {peers[0]} and any other "
+                "peers have closed the group or exited. Signal before leaving.",
                 peers[0],
             )
 

@@ -20,7 +20,7 @@ const PyType_Slot kBufferSlots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(ex
 }  // namespace
 
 void bind_memory(nb::module_& module) {
-  nb::class_<Segment>(module, "Segment", nb::type_slots(kBufferSlots),
+  nb::class_<Segment>(module, "Segment", nb::type_slots(kBufferSlots), nb::is_weak_referenceable(),
                       "Every rank's part of a symmetric allocation, as one buffer.")
       .def_static(
           "map",
