@@ -1,0 +1,179 @@
+"""Faults that every CPU engine must report. Mix `Faults` into a TestCase."""
+
+import os
+import signal
+import threading
+import time
+
+import torch
+
+import jtcoll
+from tests.faults.jobs import PATIENCE, Job, raised_by
+
+
+def wait_until_in_a_call(pid):
+    """Returns once the main thread has stayed asleep, which it does only in the awaited call."""
+    asleep, deadline = 0, time.monotonic() + PATIENCE
+    while asleep < 10:
+        assert time.monotonic() < deadline, "The rank never blocked."
+        with open(f"/proc/{pid}/stat") as stat:
+            asleep = asleep + 1 if stat.read().rpartition(")")[2].split()[0] == "S" else 0
+        time.sleep(0.002)
+
+
+def _one_stays_away(group, parent, absent, forks=False):
+    if group.rank != absent:
+        parent.send("calling")
+        first = raised_by(jtcoll.all_reduce, torch.ones(4))
+        return first, raised_by(jtcoll.barrier)
+    if forks and os.fork() == 0:
+        parent.poll(PATIENCE)  # Lives on, with every descriptor, until the test hangs up.
+        os._exit(0)
+    parent.send("idle")
+    parent.recv()
+    return raised_by(jtcoll.barrier)
+
+
+def _streams_until_it_fails(group, parent):
+    x = torch.ones(1 << 20)
+    jtcoll.all_reduce(x, "max", out=x)
+    parent.send("streaming")
+    while (error := raised_by(jtcoll.all_reduce, x, "max", out=x)) is None:
+        pass
+    return error
+
+
+def _closes_early(group, parent):
+    return group.close() if group.rank == 1 else raised_by(jtcoll.all_reduce, torch.ones(4))
+
+
+def _aborts_from_a_thread(group, parent):
+    if group.rank == 2:
+        parent.recv()
+    elif group.rank == 0:
+        threading.Thread(target=lambda: (parent.recv(), group.abort())).start()
+    parent.send("calling")
+    return raised_by(jtcoll.barrier)
+
+
+def _two_threads(group, parent):
+    if group.rank == 1:
+        parent.recv()
+        return jtcoll.all_reduce(torch.ones(1)).item()
+    outcomes = []
+
+    def call():
+        try:
+            outcomes.append(jtcoll.all_reduce(torch.ones(1)).item())
+        except jtcoll.JtcollError as error:
+            parent.send(error)
+
+    threads = [threading.Thread(target=call) for _ in range(2)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return outcomes
+
+
+def _forks(group, parent):
+    if (child := os.fork()) == 0:
+        parent.send(raised_by(jtcoll.all_reduce, torch.ones(1)))
+        group.abort()
+        group.close()
+        os._exit(0)
+    os.waitpid(child, 0)
+    return jtcoll.all_reduce(torch.ones(1)).item()
+
+
+class Faults:
+    backend = "jtcoll"
+
+    def start(self, function, size, *args, **options):
+        return Job(self, function, size, *args, backend=self.backend, **options)
+
+    def assertLost(self, error, rank):
+        self.assertIsInstance(error, jtcoll.PeerLostError)
+        self.assertEqual(error.rank, rank)
+        self.assertRegex(str(error), f"(?i)rank {rank}")
+
+    def assertRepeats(self, first, second):
+        self.assertEqual((type(second), str(second)), (type(first), str(first)))
+
+    def test_killed_peer_is_named_though_its_forked_child_lives(self):
+        for victim, forks in ((0, False), (2, True)):
+            job = self.start(_one_stays_away, 3, victim, forks)
+            job.results()
+            job.signal(victim, signal.SIGKILL)
+            for rank in {0, 1, 2} - {victim}:
+                first, second = job.receive(rank)
+                self.assertLost(first, victim)
+                self.assertRepeats(first, second)
+
+    def test_peer_killed_while_another_is_late(self):
+        job = self.start(_one_stays_away, 3, 2)
+        job.results()
+        wait_until_in_a_call(job.processes[1].pid)
+        job.signal(1, signal.SIGKILL)
+        self.assertLost(job.receive(0)[0], 1)
+
+    def test_peer_killed_in_mid_message(self):
+        job = self.start(_streams_until_it_fails, 3)
+        job.results()
+        job.signal(1, signal.SIGKILL)
+        self.assertLost(job.receive(0), 1)
+        self.assertLost(job.receive(2), 1)
+
+    def test_late_peer_is_named_and_learns_of_it(self):
+        job = self.start(_one_stays_away, 3, 1, timeout=2)
+        job.results()
+        for rank in (0, 2):
+            first, second = job.receive(rank)
+            self.assertIsInstance(first, jtcoll.WaitTimeoutError)
+            self.assertEqual(first.missing, (1,))
+            self.assertRepeats(first, second)
+        job.send(1)
+        self.assertRepeats(first, job.receive(1))
+
+    def test_stopped_peer_is_named(self):
+        job = self.start(_streams_until_it_fails, 2, timeout=2)
+        job.results()
+        job.signal(0, signal.SIGSTOP)
+        error = job.receive(1)
+        self.assertIsInstance(error, jtcoll.WaitTimeoutError)
+        self.assertEqual(error.missing, (0,))
+
+    def test_peer_that_closes_early_is_named(self):
+        self.assertLost(self.start(_closes_early, 2).receive(0), 1)
+
+    def test_ctrl_c_interrupts_a_wait_and_frees_the_others(self):
+        job = self.start(_one_stays_away, 3, 2)
+        job.results()
+        wait_until_in_a_call(job.processes[0].pid)
+        job.signal(0, signal.SIGINT)
+        first, second = job.receive(0)
+        self.assertIsInstance(first, KeyboardInterrupt)
+        self.assertIsInstance(second, jtcoll.JtcollError)
+        self.assertLost(job.receive(1)[0], 0)
+
+    def test_abort_frees_every_blocked_rank(self):
+        job = self.start(_aborts_from_a_thread, 3)
+        for rank in (0, 1):
+            job.receive(rank)
+            wait_until_in_a_call(job.processes[rank].pid)
+        job.send(0)
+        self.assertRegex(str(job.receive(0)), "abort")
+        self.assertLost(job.receive(1), 0)
+
+    def test_second_thread_is_refused_and_the_first_goes_on(self):
+        job = self.start(_two_threads, 2)
+        self.assertRegex(str(job.receive(0)), "Another thread")
+        job.send(1)
+        self.assertEqual(job.results(), [[2], 2])
+
+    def test_forked_child_is_refused_and_harms_nothing(self):
+        job = self.start(_forks, 2)
+        for error in job.results():
+            self.assertIsInstance(error, jtcoll.JtcollError)
+            self.assertRegex(str(error), "forked")
+        self.assertEqual(job.results(), [2, 2])
