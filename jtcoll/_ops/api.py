@@ -36,9 +36,10 @@ def all_reduce(x: T, op: ReduceOp = "sum", *, group: Group | None = None, out: A
 
     `op` is "sum", "mean", "prod", "min", "max", "and", "or", "xor", or the matching ReduceOp.
     """
-    group = _group.current if group is None else group
     if is_unobserved():
-        result = _shortcut(group, _ALL_REDUCE, x, out, op, 0, 0, 0)
+        result = _shortcut(
+            _group.current if group is None else group, _ALL_REDUCE, x, out, op, 0, 0, 0
+        )
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.ALL_REDUCE, x, group, out, op=op)
@@ -48,9 +49,10 @@ def reduce_scatter(
     x: T, op: ReduceOp = "sum", *, axis: int = 0, group: Group | None = None, out: Any = None
 ) -> T:
     """Reduces as `all_reduce` does, and gives rank r the r-th equal part along `axis`."""
-    group = _group.current if group is None else group
     if is_unobserved():
-        result = _shortcut(group, _REDUCE_SCATTER, x, out, op, 0, axis, 0)
+        result = _shortcut(
+            _group.current if group is None else group, _REDUCE_SCATTER, x, out, op, 0, axis, 0
+        )
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.REDUCE_SCATTER, x, group, out, op=op, split_axis=axis)
@@ -58,9 +60,10 @@ def reduce_scatter(
 
 def all_gather(x: T, *, axis: int = 0, group: Group | None = None, out: Any = None) -> T:
     """Concatenates every rank's `x` along `axis`. A 0-d array gives shape (size,)."""
-    group = _group.current if group is None else group
     if is_unobserved():
-        result = _shortcut(group, _ALL_GATHER, x, out, "sum", 0, 0, axis)
+        result = _shortcut(
+            _group.current if group is None else group, _ALL_GATHER, x, out, "sum", 0, 0, axis
+        )
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.ALL_GATHER, x, group, out, concat_axis=axis)
@@ -70,9 +73,17 @@ def all_to_all(
     x: T, *, split_axis: int = 0, concat_axis: int = 0, group: Group | None = None, out: Any = None
 ) -> T:
     """Sends rank r the r-th part along `split_axis`, and joins what comes along `concat_axis`."""
-    group = _group.current if group is None else group
     if is_unobserved():
-        result = _shortcut(group, _ALL_TO_ALL, x, out, "sum", 0, split_axis, concat_axis)
+        result = _shortcut(
+            _group.current if group is None else group,
+            _ALL_TO_ALL,
+            x,
+            out,
+            "sum",
+            0,
+            split_axis,
+            concat_axis,
+        )
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(
@@ -82,9 +93,10 @@ def all_to_all(
 
 def broadcast(x: T, root: int = 0, *, group: Group | None = None, out: Any = None) -> T:
     """Gives every rank the `x` of rank `root`. The others' gives only the shape and dtype."""
-    group = _group.current if group is None else group
     if is_unobserved():
-        result = _shortcut(group, _BROADCAST, x, out, "sum", root, 0, 0)
+        result = _shortcut(
+            _group.current if group is None else group, _BROADCAST, x, out, "sum", root, 0, 0
+        )
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.BROADCAST, x, group, out, root=root)
@@ -102,6 +114,12 @@ def permute(
 
 def barrier(*, group: Group | None = None) -> None:
     """Returns once every rank has called it."""
-    group = _group.current if group is None else group
-    if not is_unobserved() or _shortcut(group, _BARRIER, None, None, "sum", 0, 0, 0) is None:
+    if (
+        not is_unobserved()
+        or dispatch.jax_is_tracing()
+        or _shortcut(
+            _group.current if group is None else group, _BARRIER, None, None, "sum", 0, 0, 0
+        )
+        is None
+    ):
         dispatch.apply(Collective.BARRIER, None, group, None)

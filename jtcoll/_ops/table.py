@@ -1,6 +1,6 @@
-"""What each collective accepts and what shape it gives, for either framework."""
+"""What each collective accepts, what shape it gives and what its gradient is, for either framework."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
@@ -11,19 +11,49 @@ from jtcoll._native import cpu
 
 
 class Row(NamedTuple):
+    # The calls that carry a gradient back through the collective, one after another.
+    transpose: Callable[[Call, int], list[Call]]
     reduces: bool = False
     splits: bool = False  # Cuts the input into one part for each rank.
     joins: bool = False  # Concatenates one part from each rank.
+    uniform: bool = False  # Every rank gets the same result.
+
+
+def _itself(call: Call, size: int) -> list[Call]:
+    return [call]
+
+
+def _gather_parts(call: Call, size: int) -> list[Call]:
+    return [Call(Collective.ALL_GATHER, concat_axis=call.split_axis)]
+
+
+def _sum_parts(call: Call, size: int) -> list[Call]:
+    return [Call(Collective.REDUCE_SCATTER, split_axis=call.concat_axis)]
+
+
+def _swap_axes(call: Call, size: int) -> list[Call]:
+    return [call._replace(split_axis=call.concat_axis, concat_axis=call.split_axis)]
+
+
+def _sum_to_root(call: Call, size: int) -> list[Call]:
+    # The permutation zeroes the other ranks' sums, so that every rank compiles the same program.
+    only_root = tuple(rank if rank == call.root else -1 for rank in range(size))
+    return [Call(Collective.ALL_REDUCE), Call(Collective.PERMUTE, sources=only_root)]
+
+
+def _send_back(call: Call, size: int) -> list[Call]:
+    targets = {source: target for target, source in enumerate(call.sources)}
+    return [call._replace(sources=tuple(targets.get(rank, -1) for rank in range(size)))]
 
 
 TABLE = {
-    Collective.BARRIER: Row(),
-    Collective.ALL_REDUCE: Row(reduces=True),
-    Collective.REDUCE_SCATTER: Row(reduces=True, splits=True),
-    Collective.ALL_GATHER: Row(joins=True),
-    Collective.ALL_TO_ALL: Row(splits=True, joins=True),
-    Collective.BROADCAST: Row(),
-    Collective.PERMUTE: Row(),
+    Collective.BARRIER: Row(_itself),
+    Collective.ALL_REDUCE: Row(_itself, reduces=True, uniform=True),
+    Collective.REDUCE_SCATTER: Row(_gather_parts, reduces=True, splits=True),
+    Collective.ALL_GATHER: Row(_sum_parts, joins=True, uniform=True),
+    Collective.ALL_TO_ALL: Row(_swap_axes, splits=True, joins=True),
+    Collective.BROADCAST: Row(_sum_to_root, uniform=True),
+    Collective.PERMUTE: Row(_send_back),
 }
 
 # The dtypes that engines know, by the name that Torch and NumPy share, with the ops of each.
@@ -121,3 +151,50 @@ def result_shape(call: Call, shape: Sequence[int], dtype: str, size: int) -> tup
     if row.joins:
         result[call.concat_axis] *= size
     return tuple(result)
+
+
+def result_shape_at(
+    path: str, call: Call, shape: Sequence[int], dtype: str, size: int
+) -> tuple[int, ...]:
+    """As `result_shape`, with errors that name the leaf of a pytree."""
+    try:
+        return result_shape(call, shape, dtype, size)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"x{path}: {error}" if path else str(error)) from None
+
+
+def tagged(call: Call, line: str) -> Call:
+    """Adds to what the ranks must agree on."""
+    return call._replace(tag=f"{call.tag}\n{line}" if call.tag else line)
+
+
+def for_derivatives(call: Call, chosen: Sequence[bool]) -> Call:
+    """The call on the derivatives of the chosen leaves. It pairs with no call on anything else."""
+    if all(chosen):
+        return tagged(call, "derivatives")
+    return tagged(call, f"derivatives of leaves {[i for i, one in enumerate(chosen) if one]}")
+
+
+def is_linear(call: Call) -> bool:
+    return call.op in (Op.SUM, Op.MEAN)
+
+
+def transpose(call: Call, size: int) -> tuple[list[Call], int]:
+    """The calls that turn a linear call's output gradients into its input's, and a final divisor."""
+    steps = [step._replace(tag=call.tag) for step in TABLE[call.collective].transpose(call, size)]
+    return steps, size if call.op is Op.MEAN and steps[0].op is not Op.MEAN else 1
+
+
+def gather_terms(call: Call) -> Call:
+    """The call that takes `x[None]` to the terms of this rank's result, stacked by rank.
+
+    min, max and prod are differentiated as a local reduction of that stack.
+    """
+    if not TABLE[call.collective].splits:
+        return Call(Collective.ALL_GATHER, tag=call.tag)
+    return Call(Collective.ALL_TO_ALL, split_axis=after_new_axis(call.split_axis), tag=call.tag)
+
+
+def after_new_axis(axis: int) -> int:
+    """What an axis is called once another has been put in front."""
+    return axis + 1 if axis >= 0 else axis

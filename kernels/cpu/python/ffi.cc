@@ -1,8 +1,162 @@
-// XLA's FFI handlers.
+// The XLA FFI handler, through which compiled JAX programs reach the engine with no Python.
+//
+// A program names a group by a key, never by an address, since it may come from a cache on disk.
+// Python binds the key to a communicator for the length of each run.
+#include <unistd.h>
+#include <xla/ffi/api/ffi.h>
+
+#include <mutex>
+#include <unordered_map>
+
 #include "bindings.h"
+#include "collectives.h"
 
 namespace jtcoll::python {
+namespace {
 
-void bind_ffi(nb::module_&) {}
+namespace ffi = xla::ffi;
+using namespace nb::literals;
+
+// Python holds it until the program has finished.
+class FfiBinding {
+ public:
+  FfiBinding(int64_t key, Communicator& communicator) : key_(key), communicator_(communicator) {
+    const std::lock_guard lock(mutex_);
+    if (!bound_.emplace(key, this).second) throw Error(ErrorKind::kRefused, kBusyMessage);
+  }
+  FfiBinding(const FfiBinding&) = delete;
+  ~FfiBinding() { release(); }
+
+  static FfiBinding* find(int64_t key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = bound_.find(key);
+    return found == bound_.end() ? nullptr : found->second;
+  }
+  void release() {
+    const std::lock_guard lock(mutex_);
+    if (!std::exchange(released_, true)) bound_.erase(key_);
+  }
+
+  Communicator& communicator() const { return communicator_; }
+  // XLA carries only an error's text, so the error itself waits here.
+  void keep_fault() { fault_ = std::current_exception(); }
+  void raise_fault() {
+    if (fault_) std::rethrow_exception(std::exchange(fault_, nullptr));
+  }
+
+ private:
+  static inline std::mutex mutex_;
+  // Never destroyed: XLA's threads may outlive this library's statics.
+  static inline auto& bound_ = *new std::unordered_map<int64_t, FfiBinding*>;
+
+  int64_t key_;
+  Communicator& communicator_;
+  std::exception_ptr fault_;
+  bool released_ = false;
+};
+
+// XLA runs a small program on the thread that called it, which may be the one that takes Ctrl-C.
+class XlaCaller final : public Caller {
+ public:
+  void poll() override {
+    if (gettid() != getpid()) return;
+    const nb::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  }
+};
+
+DType to_dtype(ffi::DataType type) {
+  // clang-format off
+  switch (type) {
+    case ffi::DataType::PRED: return DType::kBool;
+    case ffi::DataType::S8: return DType::kInt8;
+    case ffi::DataType::S16: return DType::kInt16;
+    case ffi::DataType::S32: return DType::kInt32;
+    case ffi::DataType::S64: return DType::kInt64;
+    case ffi::DataType::U8: return DType::kUInt8;
+    case ffi::DataType::U16: return DType::kUInt16;
+    case ffi::DataType::U32: return DType::kUInt32;
+    case ffi::DataType::U64: return DType::kUInt64;
+    case ffi::DataType::F16: return DType::kFloat16;
+    case ffi::DataType::BF16: return DType::kBFloat16;
+    case ffi::DataType::F32: return DType::kFloat32;
+    case ffi::DataType::F64: return DType::kFloat64;
+    case ffi::DataType::C64: return DType::kComplex64;
+    case ffi::DataType::C128: return DType::kComplex128;
+    case ffi::DataType::F8E4M3FN: return DType::kFloat8E4M3FN;
+    case ffi::DataType::F8E4M3FNUZ: return DType::kFloat8E4M3FNUZ;
+    case ffi::DataType::F8E5M2: return DType::kFloat8E5M2;
+    case ffi::DataType::F8E5M2FNUZ: return DType::kFloat8E5M2FNUZ;
+    case ffi::DataType::F8E8M0FNU: return DType::kFloat8E8M0FNU;
+    default: throw Error(ErrorKind::kBadType, concat("Unknown XLA dtype ", int(type), "."));
+  }
+  // clang-format on
+}
+
+Tensor view(const ffi::AnyBuffer& buffer) {
+  const auto shape = buffer.dimensions();
+  return {static_cast<std::byte*>(buffer.untyped_data()),
+          to_dtype(buffer.element_type()),
+          {shape.begin(), shape.size()}};
+}
+
+// The tokens only keep the calls in order. `fields` has Python's Call up to its tag, flattened.
+ffi::Error run_collective(ffi::Token, ffi::RemainingArgs arguments, ffi::Result<ffi::Token>,
+                          ffi::RemainingRets results, int64_t key, ffi::Span<const int32_t> fields,
+                          std::string_view tag) {
+  FfiBinding* const binding = FfiBinding::find(key);
+  if (!binding) {
+    return {ffi::ErrorCode::kFailedPrecondition,
+            "A compiled collective was started in a way that jtcoll cannot keep in order. Call it "
+            "through jax.jit. If you did, this JAX is too new: upgrade jtcoll."};
+  }
+  try {
+    std::vector<Tensor> views;
+    views.reserve(arguments.size() + results.size());
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      views.push_back(view(*arguments.get<ffi::AnyBuffer>(i)));
+    }
+    for (size_t i = 0; i < results.size(); ++i) {
+      views.push_back(view(**results.get<ffi::AnyBuffer>(i)));
+    }
+    const Call call = {.collective = Collective(fields[0]),
+                       .op = Op(fields[1]),
+                       .root = fields[2],
+                       .split_axis = fields[3],
+                       .concat_axis = fields[4],
+                       .sources = {fields.begin() + 5, fields.end()},
+                       .tag = tag,
+                       .inputs = std::span(views).first(arguments.size()),
+                       .outputs = std::span(views).subspan(arguments.size())};
+    XlaCaller caller;
+    run(binding->communicator(), call, caller);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    binding->keep_fault();
+    return ffi::Error::Internal(error.what());
+  }
+}
+
+XLA_FFI_DEFINE_HANDLER(kHandler, run_collective,
+                       ffi::Ffi::Bind()
+                           .Arg<ffi::Token>()
+                           .RemainingArgs()
+                           .Ret<ffi::Token>()
+                           .RemainingRets()
+                           .Attr<int64_t>("key")
+                           .Attr<ffi::Span<const int32_t>>("fields")
+                           .Attr<std::string_view>("tag"));
+
+}  // namespace
+
+void bind_ffi(nb::module_& module) {
+  module.def(
+      "ffi_handler", [] { return nb::capsule(reinterpret_cast<void*>(kHandler)); },
+      nb::sig("def ffi_handler() -> object"), "The capsule for jax.ffi.register_ffi_target.");
+  nb::class_<FfiBinding>(module, "FfiBinding", "Lets compiled programs reach a group by `key`.")
+      .def(nb::init<int64_t, Communicator&>(), "key"_a, "communicator"_a, nb::keep_alive<1, 3>())
+      .def("release", &FfiBinding::release)
+      .def("raise_fault", &FfiBinding::raise_fault, "Raises what made a program fail, if any.");
+}
 
 }  // namespace jtcoll::python

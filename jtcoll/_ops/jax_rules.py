@@ -1,0 +1,147 @@
+"""Collectives on JAX values: one primitive, and its rule for each transform."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jtcoll._engines.protocol import Call, Collective, Op
+from jtcoll._ops import jax_runtime, jax_varying, table
+from jtcoll._ops.targets import Target
+
+_LOCAL_REDUCTIONS = {Op.MIN: jnp.min, Op.MAX: jnp.max, Op.PROD: jnp.prod}
+
+collective_p = Primitive("jtcoll")
+collective_p.multiple_results = True
+
+
+def run(target: Target, call: Call, arrays: Sequence[Any], paths: Sequence[str]) -> list[Any]:
+    """Returns each array's result. `paths` is for errors."""
+    operands = []
+    for array, path in zip(arrays, paths, strict=True):
+        if not isinstance(array, jax.core.Tracer) and array.is_deleted():
+            raise ValueError(
+                f"x{path} was deleted, or donated to a jitted function. Pass that function's result."
+            )
+        dtype = array.dtype.name
+        table.result_shape_at(path, call, array.shape, dtype, target.size)
+        if dtype not in table.REDUCTIONS:
+            call = table.tagged(call, f"x{path} holding {dtype}")
+            array = _to_known_dtype(array, call)
+        operands.append(array)
+    results = _bind(jax_varying.enter(operands, target), call, target)
+    results = jax_varying.leave(results, call, target)
+    return [_to_dtype_of(array, result) for array, result in zip(arrays, results, strict=True)]
+
+
+def _to_known_dtype(array: Any, call: Call) -> Any:
+    if not _is_key(array):
+        return array.astype(jnp.int8 if jnp.issubdtype(array.dtype, jnp.integer) else jnp.float32)
+    if min(call.split_axis, call.concat_axis) < 0:
+        raise ValueError("The axes of an array of PRNG keys must be counted from the front.")
+    if array.ndim == 0 and call.collective is Collective.ALL_GATHER:
+        array = array[None]
+    return jax.random.key_data(array)
+
+
+def _to_dtype_of(array: Any, result: Any) -> Any:
+    if result.dtype == array.dtype:
+        return result
+    if _is_key(array):
+        return jax.random.wrap_key_data(result, impl=jax.random.key_impl(array))
+    return result.astype(array.dtype)
+
+
+def _is_key(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jax.dtypes.prng_key))
+
+
+def _bind(arrays: Sequence[Any], call: Call, target: Target) -> list[Any]:
+    return list(collective_p.bind(*arrays, call=call, target=target))
+
+
+def _abstract_eval(*avals: Any, call: Call, target: Target) -> tuple[list[Any], Any]:
+    results = []
+    for aval in avals:
+        shape = table.result_shape(call, aval.shape, aval.dtype.name, target.size)
+        sharding = aval.sharding
+        if len(shape) != aval.ndim:
+            sharding = sharding.update(spec=jax.P(None))
+        results.append(aval.update(shape=shape, weak_type=False, sharding=sharding))
+    return results, jax_runtime.EFFECTS
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, call: Call, target: Target
+) -> tuple[list[Any], list[Any]]:
+    results = _bind(primals, call, target)
+    chosen = [type(tangent) is not ad.Zero for tangent in tangents]
+    call = table.for_derivatives(call, chosen)
+    tangents = list(itertools.compress(tangents, chosen))
+    if tangents and table.is_linear(call):
+        tangents = _bind(tangents, call, target)
+    elif tangents:
+        reduce = functools.partial(_reduce_locally, call=call, target=target)
+        _, tangents = jax.jvp(reduce, (list(itertools.compress(primals, chosen)),), (tangents,))
+    moved = iter(tangents)
+    return results, [
+        next(moved) if one else ad.Zero(jax.typeof(result).to_tangent_aval())
+        for one, result in zip(chosen, results, strict=True)
+    ]
+
+
+def _reduce_locally(arrays: Sequence[Any], call: Call, target: Target) -> list[Any]:
+    stacks = _bind([array[None] for array in arrays], table.gather_terms(call), target)
+    return [_LOCAL_REDUCTIONS[call.op](stack, axis=0) for stack in stacks]
+
+
+def _transpose(cotangents: Sequence[Any], *primals: Any, call: Call, target: Target) -> list[Any]:
+    if not table.is_linear(call):
+        raise TypeError(f"The {call.op.name.lower()!r} of the ranks is not linear.")
+    chosen = [ad.is_undefined_primal(primal) for primal in primals]
+    # A rank takes part even if its own cotangents are zero, since its peers' need not be.
+    arrays = [ad.instantiate_zeros(each) for each in itertools.compress(cotangents, chosen)]
+    steps, divisor = table.transpose(
+        call if all(chosen) else table.for_derivatives(call, chosen), target.size
+    )
+    for step in steps:
+        arrays = _bind(arrays, step, target)
+    moved = iter(arrays if divisor == 1 else [array / divisor for array in arrays])
+    return [
+        next(moved).reshape(primal.aval.shape) if one else None
+        for one, primal in zip(chosen, primals, strict=True)
+    ]
+
+
+def _batch(
+    arrays: Sequence[Any], dims: Sequence[int | None], *, call: Call, target: Target
+) -> tuple[list[Any], list[int | None]]:
+    """Sends the whole batch as one exchange, with its axis first on every rank."""
+    row = table.TABLE[call.collective]
+    pairs = list(zip(arrays, dims, strict=True))
+    length = next(array.shape[dim] for array, dim in pairs if dim is not None)
+    # A call has one axis for all its arrays, so where it matters they all need the batch's.
+    new_dims = [0 if dim is not None or row.splits or row.joins else None for dim in dims]
+    arrays = [
+        array if new_dim is None else batching.bdim_at_front(array, dim, length)
+        for (array, dim), new_dim in zip(pairs, new_dims, strict=True)
+    ]
+    if row.splits:
+        call = call._replace(split_axis=table.after_new_axis(call.split_axis))
+    if row.joins:
+        call = call._replace(concat_axis=table.after_new_axis(call.concat_axis))
+        arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
+    return _bind(arrays, call, target), new_dims
+
+
+collective_p.def_impl(jax_runtime.run_eagerly)
+collective_p.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(collective_p, jax_runtime.lower, cacheable=False)
+ad.primitive_jvps[collective_p] = _jvp
+ad.primitive_transposes[collective_p] = _transpose
+batching.primitive_batchers[collective_p] = _batch

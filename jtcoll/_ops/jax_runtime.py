@@ -1,0 +1,218 @@
+"""How a collective on JAX arrays is carried out: eagerly, or from inside a compiled program.
+
+  where                       route
+  eager                       the group's engine, on Torch views of the arrays
+  compiled, one host's CPU    the native engine, through XLA's FFI
+  compiled, anywhere else     a callback to the group's engine, on Torch views of XLA's buffers
+
+Inside a program, a token keeps the collectives in order. Between programs, each call returns only
+when its program has run. JAX would return early, and then a later eager call, even one made by
+torch.distributed on the same connections, could overtake it and pair with the wrong peer call.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import torch
+from jax.extend.core import Effect
+from jax.interpreters import mlir
+
+from jtcoll._compat import jax_primitives
+from jtcoll._engines import registry
+from jtcoll._engines.protocol import Call
+from jtcoll._group import Group
+from jtcoll._interop import local
+from jtcoll._native import cpu
+from jtcoll._ops import table, targets
+from jtcoll._ops.targets import Target
+from jtcoll.errors import JtcollError
+
+_FFI_NAME = "jtcoll_collective"
+_CPU = torch.device("cpu")
+# After Ctrl-C a program gets this long to finish by itself, which leaves its groups usable.
+_GRACE_SECONDS = 1.0
+
+SEVERAL_DEVICES = (
+    "jtcoll's collectives take each process's own array on one device, but {}. For a global "
+    "array, call the collective inside jax.shard_map, over all axes of a mesh with one device in "
+    "each process, or pass x.addressable_data(0)."
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Ordered(Effect):
+    """One order over all groups: ranks that took two groups' calls differently would deadlock."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Supervised(Effect):
+    """Keeps JAX's C++ dispatch from starting a program unseen."""
+
+
+_ORDERED = Ordered()
+EFFECTS = frozenset({_ORDERED, Supervised()})
+
+
+class _Use(NamedTuple):
+    """A group that a program uses, and the route that was compiled in."""
+
+    target: Target
+    native: bool
+
+
+def run_eagerly(*arrays: Any, call: Call, target: Target) -> list[jax.Array]:
+    group = targets.find(target)
+    devices = {device for array in arrays for device in array.sharding.device_set}
+    if len(devices) > 1:
+        raise ValueError(SEVERAL_DEVICES.format(f"x is on {len(devices)} devices"))
+    device = next(iter(devices), None)
+    inputs = [local.array_to_tensor(array, device, None) for array in arrays]
+    outputs = [
+        tensor.new_empty(table.result_shape(call, array.shape, array.dtype.name, group.size))
+        for array, tensor in zip(arrays, inputs, strict=True)
+    ]
+    group._enter()
+    group._run(call, inputs, outputs)
+    with jax.enable_x64(True):  # An array may have been made while it was on.
+        return [local.tensor_to_array(output, None, device) for output in outputs]
+
+
+def lower(ctx: Any, *operands: Any, call: Call, target: Target) -> Sequence[Any]:
+    _check_one_device(ctx.module_context.axis_context)
+    native = tuple(ctx.module_context.platforms) == ("cpu",) and _is_native(targets.find(target))
+    jax_primitives.attach(ctx, _Use(target, native))
+    emit: Any
+    if native:
+        emit = functools.partial(
+            jax.ffi.ffi_lowering(_FFI_NAME, has_side_effect=True),
+            key=np.int64(target.key),
+            fields=np.array([*call[:5], *call.sources], np.int32),
+            tag=call.tag,
+        )
+    else:
+        on_gpu = "cpu" not in ctx.module_context.platforms
+        callback = functools.partial(_run_on_buffers, call, target.key, on_gpu)
+        emit = functools.partial(jax_primitives.lower_buffer_callback, callback)
+    return jax_primitives.lower_in_order(ctx, _ORDERED, emit, operands)
+
+
+def _check_one_device(context: Any) -> None:
+    if isinstance(context, mlir.SPMDAxisContext):
+        left = {
+            axis: size
+            for axis, size in context.mesh.shape.items()
+            if axis not in context.manual_axes
+        }
+        if math.prod(left.values()) > 1:
+            raise ValueError(SEVERAL_DEVICES.format(f"shard_map leaves out the axes {list(left)}"))
+    elif context.num_devices > 1:
+        raise ValueError(
+            SEVERAL_DEVICES.format(f"this function runs on {context.num_devices} devices")
+        )
+
+
+def _is_native(group: Group) -> bool:
+    return registry.engine_name(group._membership, group.backend, _CPU) == "shm"
+
+
+class _CallbackBinding:
+    """What `cpu.FfiBinding` is to the native route."""
+
+    def __init__(self, key: int, group: Group) -> None:
+        self.key, self.group = key, group
+        self.fault: BaseException | None = None
+        if _callback_bindings.setdefault(key, self) is not self:
+            raise JtcollError(cpu.BUSY_MESSAGE)
+
+    def release(self) -> None:
+        del _callback_bindings[self.key]
+
+    def raise_fault(self) -> None:
+        if self.fault is not None:
+            raise self.fault
+
+
+_callback_bindings: dict[int, _CallbackBinding] = {}
+
+
+def _run_on_buffers(
+    call: Call, key: int, on_gpu: bool, context: Any, outputs: Sequence[Any], *inputs: Any
+) -> None:
+    """The first buffer of each is the token."""
+    binding = _callback_bindings[key]
+    try:
+        sources = [torch.from_dlpack(buffer) for buffer in inputs[1:]]
+        results = [torch.from_dlpack(buffer) for buffer in outputs[1:]]
+        stream = torch.cuda.ExternalStream(context.stream) if on_gpu else None
+        with torch.cuda.stream(stream) if on_gpu else contextlib.nullcontext():
+            binding.group._run(call, sources, results)
+    except BaseException as error:
+        binding.fault = error
+        raise
+
+
+def _supervise(run: jax_primitives.Run) -> Any:
+    if len(run.local_devices) > 1:
+        raise ValueError(
+            SEVERAL_DEVICES.format(f"this process has {len(run.local_devices)} in the mesh")
+        )
+    uses = [(use, targets.find(use.target)) for use in run.notes if isinstance(use, _Use)]
+    bindings: list[cpu.FfiBinding | _CallbackBinding] = []
+    try:
+        for use, group in uses:
+            bindings.append(_bind(use, group))
+        try:
+            results = run.start()
+            run.wait()
+            return results
+        except BaseException as error:
+            if run.is_running():
+                _stop(run, [group for _, group in uses])
+            run.forget_failure()
+            if not isinstance(error, Exception):
+                raise
+            failure = error
+        # Outside the handler, so that XLA's copy of the text is not shown as well.
+        for binding in bindings:
+            binding.raise_fault()
+        raise failure
+    finally:
+        for binding in bindings:
+            binding.release()
+
+
+def _bind(use: _Use, group: Group) -> cpu.FfiBinding | _CallbackBinding:
+    membership = group._enter()
+    if not use.native:
+        return _CallbackBinding(use.target.key, group)
+    if not _is_native(group):
+        raise JtcollError(
+            "This function was compiled when the default group used shared memory alone, and now "
+            "it does not. Call jax.clear_caches(), and compile it again."
+        )
+    return cpu.FfiBinding(use.target.key, membership.communicator)
+
+
+def _stop(run: jax_primitives.Run, groups: Sequence[Group]) -> None:
+    """Ends a program whose caller was interrupted, so that no later call can overtake it."""
+    deadline = time.monotonic() + _GRACE_SECONDS
+    try:
+        while run.is_running() and time.monotonic() < deadline:
+            time.sleep(0.001)
+    finally:
+        if run.is_running():
+            for group in groups:
+                group.abort()
+
+
+jax_primitives.allow_everywhere(Ordered, ordered=True)
+jax_primitives.allow_everywhere(Supervised, ordered=False)
+jax_primitives.supervise_runs(_ORDERED, _supervise)
+jax.ffi.register_ffi_target(_FFI_NAME, cpu.ffi_handler(), platform="cpu")

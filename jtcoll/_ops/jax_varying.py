@@ -1,0 +1,62 @@
+"""The types of a collective inside shard_map, which tracks the mesh axes along which values vary.
+
+Any collective may make equal values differ, so its operands are cast to vary along every axis. A
+result that all processes share is cast back, as that of `jax.lax.psum` is. It can then leave
+through `out_specs=P()`, and its gradient is counted once.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from jtcoll._compat import jax_primitives
+from jtcoll._engines.protocol import Call
+from jtcoll._ops import table
+from jtcoll._ops.targets import Target
+
+
+def enter(arrays: Sequence[Any], target: Target) -> Sequence[Any]:
+    axes = _tracked_axes()
+    return [_vary(array, axes) for array in arrays] if axes else arrays
+
+
+def leave(results: list[Any], call: Call, target: Target) -> list[Any]:
+    axes = _tracked_axes()
+    if axes and table.TABLE[call.collective].uniform and target.size == jax.process_count():
+        return [_invariant_p.bind(result, axes=axes) for result in results]
+    return results
+
+
+def _tracked_axes() -> tuple[Any, ...]:
+    if not jax_primitives.checks_varying_axes():
+        return ()
+    mesh = jax.sharding.get_abstract_mesh()
+    # A mesh of one device is this process's alone, whatever other processes hold.
+    return tuple(mesh.manual_axes) if mesh.size > 1 else ()
+
+
+def _vary(array: Any, axes: Sequence[Any]) -> Any:
+    varying = jax.typeof(array).manual_axis_type.varying
+    return jax.lax.pcast(array, tuple(axis for axis in axes if axis not in varying), to="varying")
+
+
+def _drop_axes(aval: Any, *, axes: Sequence[Any]) -> Any:
+    kind = aval.manual_axis_type
+    return aval.update(manual_axis_type=kind.update(varying=kind.varying - set(axes)))
+
+
+def _share_out(cotangent: Any, primal: Any, *, axes: Sequence[Any]) -> list[Any]:
+    mesh = jax.sharding.get_abstract_mesh()
+    return [_vary(cotangent, axes) / math.prod(mesh.shape[axis] for axis in axes)]
+
+
+# The mean of values that are known to be equal.
+_invariant_p = Primitive("jtcoll_invariant")
+_invariant_p.def_abstract_eval(_drop_axes)
+mlir.register_lowering(_invariant_p, lambda ctx, operand, *, axes: [operand])
+ad.deflinear2(_invariant_p, _share_out)
+batching.defvectorized(_invariant_p)

@@ -1,0 +1,49 @@
+"""How a traced or compiled program names a group.
+
+It names it by a key, and the key is looked up at every run. So a program keeps no group alive, and
+one from a compilation cache reaches the group that it was traced with in this process.
+"""
+
+import itertools
+import weakref
+from typing import NamedTuple
+
+from jtcoll import _group
+from jtcoll._group import Group
+from jtcoll.errors import JtcollError
+
+# The key of whichever group is the default when the program runs.
+_DEFAULT = 0
+
+# Keys go by order of first use, which is the same from run to run. None is used twice.
+_new_keys = itertools.count(_DEFAULT + 1)
+_keys: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakValueDictionary[int, Group] = weakref.WeakValueDictionary()
+
+
+class Target(NamedTuple):
+    key: int
+    size: int
+
+
+def target_of(group: Group | None) -> Target:
+    if group is None:
+        return Target(_DEFAULT, _group.world().size)
+    if group not in _keys:
+        _groups[_keys.setdefault(group, next(_new_keys))] = group
+    return Target(_keys[group], group.size)
+
+
+def find(target: Target) -> Group:
+    group = _group.world() if target.key == _DEFAULT else _groups.get(target.key)
+    if group is None:
+        raise JtcollError(
+            "This group is closed: nothing referred to it any more. Keep the Group for as long as "
+            "functions and gradients that use it."
+        )
+    if group.size != target.size:
+        raise JtcollError(
+            f"This function was traced when the default group had {target.size} ranks, and now it "
+            f"has {group.size}. Trace it again: for JAX, call jax.clear_caches()."
+        )
+    return group
