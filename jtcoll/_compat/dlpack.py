@@ -1,6 +1,11 @@
 """The private calls that make DLPack fast and safe. Each has a public route to fall back on."""
 
+import atexit
+import contextlib
+import ctypes
+import gc
 import importlib
+import time
 from typing import Any
 
 import jax
@@ -96,3 +101,21 @@ def _refuse_to_move() -> None:
         "to_jax gave this tensor's memory to JAX, and moving it to shared memory would free it. "
         "Move tensor.clone(), or call share_memory_() before to_jax."
     )
+
+
+@atexit.register
+def _keep_lent_tensors() -> None:
+    """Lets the process exit while JAX still computes on a tensor.
+
+    Dropping a tensor's last reference outside Python takes the GIL, and an XLA thread that asks for
+    it during shutdown aborts the process. So each such tensor gets a reference that never goes.
+    Searching for them here costs `to_jax` nothing.
+    """
+    kept = []
+    for value in gc.get_objects():
+        if type(value) is torch.Tensor and value._use_count() > 1:
+            with contextlib.suppress(BufferError, RuntimeError):  # Then JAX cannot have it either.
+                kept.append(to_dlpack(value))
+    if kept:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+        time.sleep(0.005)  # For a thread that is already waiting for the GIL.
