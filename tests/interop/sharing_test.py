@@ -20,22 +20,9 @@ from jtcoll import to_jax, to_torch
 from jtcoll._compat import dlpack
 
 NARROW = [
-    "bool",
-    "int8",
-    "int16",
-    "int32",
-    "uint8",
-    "uint16",
-    "uint32",
-    "float16",
-    "bfloat16",
-    "float32",
-    "complex64",
-    "float8_e4m3fn",
-    "float8_e4m3fnuz",
-    "float8_e5m2",
-    "float8_e5m2fnuz",
-    "float8_e8m0fnu",
+    *("bool", "int8", "int16", "int32", "uint8", "uint16", "uint32"),
+    *("float16", "bfloat16", "float32", "complex64"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
 ]
 WIDE = ["int64", "uint64", "float64", "complex128"]
 # Large enough that the allocator returns it to the system, so a stale pointer cannot pass by luck.
