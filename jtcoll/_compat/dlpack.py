@@ -113,7 +113,7 @@ def _keep_lent_tensors() -> None:
     """
     kept = []
     for value in gc.get_objects():
-        if type(value) is torch.Tensor and value._use_count() > 1:
+        if type(value) is torch.Tensor and value._use_count() > 1:  # type: ignore[attr-defined]
             with contextlib.suppress(BufferError, RuntimeError):  # Then JAX cannot have it either.
                 kept.append(to_dlpack(value))
     if kept:

@@ -50,8 +50,9 @@ def _new_group_of_members(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     backend, store = c10d._world.pg_map[world]
     # With a bound device Torch would split NCCL's world, for which every rank must be present.
     device, world.bound_device_id = world.bound_device_id, None
+    made: dist.ProcessGroup
     try:
-        group, _ = c10d._new_process_group_helper(
+        made, _ = c10d._new_process_group_helper(
             len(ranks),
             ranks.index(dist.get_rank()),
             list(ranks),
@@ -63,8 +64,8 @@ def _new_group_of_members(ranks: tuple[int, ...]) -> dist.ProcessGroup:
         )
     finally:
         world.bound_device_id = device
-    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
-    return group
+    c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
+    return made
 
 
 def _world_timeout() -> datetime.timedelta:
@@ -74,7 +75,7 @@ def _world_timeout() -> datetime.timedelta:
     try:
         timeout = world._get_backend(world._device_types[0]).options._timeout
     except (AttributeError, IndexError, RuntimeError):  # A backend that is written in Python.
-        timeout = c10d._get_default_store().timeout
+        timeout = c10d._get_default_store().timeout  # type: ignore[attr-defined]
     return timeout
 
 

@@ -96,7 +96,7 @@ def _array_to_torch(array: jax.Array, copy: bool | None) -> torch.Tensor:
     return sharded.array_to_dtensor(array, copy)
 
 
-def _tensor_to_jax(tensor: torch.Tensor, copy: bool | None) -> jax.Array:
+def _tensor_to_jax(tensor: Any, copy: bool | None) -> jax.Array:
     dtensors = sys.modules.get("torch.distributed.tensor")
     if dtensors is not None and type(tensor) is dtensors.DTensor:
         from jtcoll._interop import sharded

@@ -73,6 +73,7 @@ def dtensor_to_array(dtensor: DTensor, copy: bool | None) -> jax.Array:
 
 def _placements(mesh: Mesh, spec: PartitionSpec) -> list[Placement]:
     names = mesh.axis_names
+    placements: list[Placement]
     placements = [Partial() if name in spec.unreduced else Replicate() for name in names]
     for dim, entry in enumerate(spec.partitions):
         if entry is None:
