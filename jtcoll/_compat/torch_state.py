@@ -1,20 +1,86 @@
 """Torch's bookkeeping around a tensor operation."""
 
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
 import torch
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
+from torch.utils import _python_dispatch
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 # What torch.autograd.graph.increment_version calls, at a third of the cost.
 increment_version = torch._C._increment_version
 
 
 def is_unobserved() -> bool:
-    """Whether an operation may bypass Torch: nothing compiles, profiles or carries tangents."""
+    """Whether an operation may bypass Torch: nothing traces, profiles or carries tangents."""
     return not (
-        is_dynamo_compiling() or profiler._is_profiler_enabled or forward_ad._current_level >= 0
+        is_dynamo_compiling()
+        or profiler._is_profiler_enabled
+        or forward_ad._current_level >= 0
+        or _python_dispatch._is_in_torch_dispatch_mode
     )
+
+
+def is_profiling() -> bool:
+    return bool(profiler._is_profiler_enabled)
+
+
+def carries_tangents() -> bool:
+    """Whether forward-mode differentiation is on."""
+    return bool(forward_ad._current_level >= 0)
+
+
+def is_in_transform() -> bool:
+    """Whether this is inside vmap, grad or another transform of torch.func."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, such as a compiler's tracer, must see every operation."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_placeholder(tensor: torch.Tensor) -> bool:
+    """Whether a compiler's tracer made it, to stand for a plain tensor."""
+    return type(tensor).__module__.startswith("torch._subclasses.")
+
+
+def constant_when_compiled(function: F) -> F:
+    """torch.compiler.assume_constant_result, without its seconds spent importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def keep_in_order(operator: Any) -> None:
+    """Stops torch.compile from dropping, merging or reordering a custom operator's calls."""
+    from torch._library.effects import EffectType
+
+    operator.register_effect(EffectType.ORDERED)
 
 
 def wraps_other_tensors(tensor: torch.Tensor) -> bool:
     """Whether it is of a subclass, such as DTensor, whose memory need not hold its values."""
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Exempts what is traced within from a compiled `checkpoint`, which cannot repeat effects."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    nodes: Any = () if mode is None else mode.tracer.graph.nodes
+    count = len(nodes)
+    yield
+    for node in itertools.islice(reversed(nodes), len(nodes) - count):
+        node.meta.pop("recompute", None)
+
+
+def is_leaf_or_its_view(tensor: torch.Tensor) -> bool:
+    base = tensor._base
+    return tensor.is_leaf or (base is not None and base.is_leaf and base.requires_grad)

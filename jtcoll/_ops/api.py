@@ -1,7 +1,8 @@
 """The collectives' signatures and documentation.
 
 `x` is an array or a pytree of arrays, which travel as one exchange. It is left alone. `out` holds
-Torch tensors that take the result, and may be `x` itself.
+Torch tensors that take the result, and may be `x` itself. All of them can be differentiated and
+compiled in both frameworks: see docs/transforms.md.
 
 Each function first offers its arguments, unread, to the native shortcut. That takes about a
 microsecond, so these lines are spelled out: one more Python call would add a tenth to it.
@@ -37,9 +38,8 @@ def all_reduce(x: T, op: ReduceOp = "sum", *, group: Group | None = None, out: A
     `op` is "sum", "mean", "prod", "min", "max", "and", "or", "xor", or the matching ReduceOp.
     """
     if is_unobserved():
-        result = _shortcut(
-            _group.current if group is None else group, _ALL_REDUCE, x, out, op, 0, 0, 0
-        )
+        chosen = _group.current if group is None else group
+        result = _shortcut(chosen, _ALL_REDUCE, x, out, op, 0, 0, 0)
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.ALL_REDUCE, x, group, out, op=op)
@@ -50,9 +50,8 @@ def reduce_scatter(
 ) -> T:
     """Reduces as `all_reduce` does, and gives rank r the r-th equal part along `axis`."""
     if is_unobserved():
-        result = _shortcut(
-            _group.current if group is None else group, _REDUCE_SCATTER, x, out, op, 0, axis, 0
-        )
+        chosen = _group.current if group is None else group
+        result = _shortcut(chosen, _REDUCE_SCATTER, x, out, op, 0, axis, 0)
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.REDUCE_SCATTER, x, group, out, op=op, split_axis=axis)
@@ -61,9 +60,8 @@ def reduce_scatter(
 def all_gather(x: T, *, axis: int = 0, group: Group | None = None, out: Any = None) -> T:
     """Concatenates every rank's `x` along `axis`. A 0-d array gives shape (size,)."""
     if is_unobserved():
-        result = _shortcut(
-            _group.current if group is None else group, _ALL_GATHER, x, out, "sum", 0, 0, axis
-        )
+        chosen = _group.current if group is None else group
+        result = _shortcut(chosen, _ALL_GATHER, x, out, "sum", 0, 0, axis)
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.ALL_GATHER, x, group, out, concat_axis=axis)
@@ -74,16 +72,8 @@ def all_to_all(
 ) -> T:
     """Sends rank r the r-th part along `split_axis`, and joins what comes along `concat_axis`."""
     if is_unobserved():
-        result = _shortcut(
-            _group.current if group is None else group,
-            _ALL_TO_ALL,
-            x,
-            out,
-            "sum",
-            0,
-            split_axis,
-            concat_axis,
-        )
+        chosen = _group.current if group is None else group
+        result = _shortcut(chosen, _ALL_TO_ALL, x, out, "sum", 0, split_axis, concat_axis)
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(
@@ -94,9 +84,8 @@ def all_to_all(
 def broadcast(x: T, root: int = 0, *, group: Group | None = None, out: Any = None) -> T:
     """Gives every rank the `x` of rank `root`. The others' gives only the shape and dtype."""
     if is_unobserved():
-        result = _shortcut(
-            _group.current if group is None else group, _BROADCAST, x, out, "sum", root, 0, 0
-        )
+        chosen = _group.current if group is None else group
+        result = _shortcut(chosen, _BROADCAST, x, out, "sum", root, 0, 0)
         if result is not None:
             return result  # type: ignore[return-value]
     return dispatch.apply(Collective.BROADCAST, x, group, out, root=root)
@@ -114,12 +103,8 @@ def permute(
 
 def barrier(*, group: Group | None = None) -> None:
     """Returns once every rank has called it."""
-    if (
-        not is_unobserved()
-        or dispatch.jax_is_tracing()
-        or _shortcut(
-            _group.current if group is None else group, _BARRIER, None, None, "sum", 0, 0, 0
-        )
-        is None
-    ):
-        dispatch.apply(Collective.BARRIER, None, group, None)
+    if is_unobserved() and not dispatch.jax_is_tracing():
+        chosen = _group.current if group is None else group
+        if _shortcut(chosen, _BARRIER, None, None, "sum", 0, 0, 0) is not None:
+            return
+    dispatch.apply(Collective.BARRIER, None, group, None)

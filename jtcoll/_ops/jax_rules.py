@@ -26,7 +26,7 @@ def run(target: Target, call: Call, arrays: Sequence[Any], paths: Sequence[str])
     for array, path in zip(arrays, paths, strict=True):
         if not isinstance(array, jax.core.Tracer) and array.is_deleted():
             raise ValueError(
-                f"x{path} was deleted, or donated to a jitted function. Pass that function's result."
+                f"x{path} was deleted, or donated to a jitted function. Pass its result."
             )
         dtype = array.dtype.name
         table.result_shape_at(path, call, array.shape, dtype, target.size)
@@ -131,12 +131,9 @@ def _batch(
         array if new_dim is None else batching.bdim_at_front(array, dim, length)
         for (array, dim), new_dim in zip(pairs, new_dims, strict=True)
     ]
-    if row.splits:
-        call = call._replace(split_axis=table.after_new_axis(call.split_axis))
     if row.joins:
-        call = call._replace(concat_axis=table.after_new_axis(call.concat_axis))
         arrays = [array[:, None] if array.ndim == 1 else array for array in arrays]
-    return _bind(arrays, call, target), new_dims
+    return _bind(arrays, table.batched(call), target), new_dims
 
 
 collective_p.def_impl(jax_runtime.run_eagerly)

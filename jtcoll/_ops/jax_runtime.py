@@ -67,8 +67,10 @@ class _Use(NamedTuple):
     native: bool
 
 
-def run_eagerly(*arrays: Any, call: Call, target: Target) -> list[jax.Array]:
+def run_eagerly(*operands: Any, call: Call, target: Target) -> list[jax.Array]:
     group = targets.find(target)
+    # Under grad, a tracer may stand for a Python number.
+    arrays = [each if isinstance(each, jax.Array) else jax.device_put(each) for each in operands]
     devices = {device for array in arrays for device in array.sharding.device_set}
     if len(devices) > 1:
         raise ValueError(SEVERAL_DEVICES.format(f"x is on {len(devices)} devices"))
@@ -93,7 +95,7 @@ def lower(ctx: Any, *operands: Any, call: Call, target: Target) -> Sequence[Any]
         emit = functools.partial(
             jax.ffi.ffi_lowering(_FFI_NAME, has_side_effect=True),
             key=np.int64(target.key),
-            fields=np.array([*call[:5], *call.sources], np.int32),
+            fields=np.array(table.to_numbers(call), np.int32),
             tag=call.tag,
         )
     else:

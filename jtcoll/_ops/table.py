@@ -1,4 +1,4 @@
-"""What each collective accepts, what shape it gives and what its gradient is, for either framework."""
+"""What each collective accepts, the shape that it gives and its gradient, for either framework."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -180,7 +180,7 @@ def is_linear(call: Call) -> bool:
 
 
 def transpose(call: Call, size: int) -> tuple[list[Call], int]:
-    """The calls that turn a linear call's output gradients into its input's, and a final divisor."""
+    """The calls that carry gradients back through a linear call, and a final divisor."""
     steps = [step._replace(tag=call.tag) for step in TABLE[call.collective].transpose(call, size)]
     return steps, size if call.op is Op.MEAN and steps[0].op is not Op.MEAN else 1
 
@@ -192,9 +192,28 @@ def gather_terms(call: Call) -> Call:
     """
     if not TABLE[call.collective].splits:
         return Call(Collective.ALL_GATHER, tag=call.tag)
-    return Call(Collective.ALL_TO_ALL, split_axis=after_new_axis(call.split_axis), tag=call.tag)
+    return Call(Collective.ALL_TO_ALL, split_axis=_after_new_axis(call.split_axis), tag=call.tag)
 
 
-def after_new_axis(axis: int) -> int:
-    """What an axis is called once another has been put in front."""
+def batched(call: Call) -> Call:
+    """The call on arrays that have a batch axis in front."""
+    row = TABLE[call.collective]
+    return call._replace(
+        split_axis=_after_new_axis(call.split_axis) if row.splits else 0,
+        concat_axis=_after_new_axis(call.concat_axis) if row.joins else 0,
+    )
+
+
+def to_numbers(call: Call) -> list[int]:
+    """All of a call but its tag, in the form that compilers can carry."""
+    numbers = call.root, call.split_axis, call.concat_axis, *call.sources
+    return [call.collective.value, call.op.value, *numbers]
+
+
+def from_numbers(numbers: Sequence[int], tag: str) -> Call:
+    collective, op, root, split_axis, concat_axis, *sources = numbers
+    return Call(Collective(collective), Op(op), root, split_axis, concat_axis, tuple(sources), tag)
+
+
+def _after_new_axis(axis: int) -> int:
     return axis + 1 if axis >= 0 else axis

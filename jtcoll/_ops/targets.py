@@ -5,10 +5,12 @@ one from a compilation cache reaches the group that it was traced with in this p
 """
 
 import itertools
+import operator
 import weakref
 from typing import NamedTuple
 
 from jtcoll import _group
+from jtcoll._compat import torch_state
 from jtcoll._group import Group
 from jtcoll.errors import JtcollError
 
@@ -28,10 +30,19 @@ class Target(NamedTuple):
 
 def target_of(group: Group | None) -> Target:
     if group is None:
-        return Target(_DEFAULT, _group.world().size)
-    if group not in _keys:
-        _groups[_keys.setdefault(group, next(_new_keys))] = group
-    return Target(_keys[group], group.size)
+        return Target(_DEFAULT, operator.index(_group.world().size))
+    # torch.compile guards on the id, and `index` stops it from making the size a variable.
+    return Target(_key_of(id(group)), operator.index(group.size))
+
+
+@torch_state.constant_when_compiled
+def _key_of(group_id: int) -> int:
+    for group in list(_group._live):
+        if id(group) == group_id:
+            if group not in _keys:
+                _groups[_keys.setdefault(group, next(_new_keys))] = group
+            return _keys[group]
+    raise JtcollError("This group is closed.")
 
 
 def find(target: Target) -> Group:

@@ -1,18 +1,16 @@
-"""Collectives on Torch tensors: makes them what the engine protocol promises, and runs them."""
+"""Collectives on Torch values: one autograd function, and its rule for each transform."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from jtcoll._compat import torch_state
-from jtcoll._engines.protocol import Call
+from jtcoll._engines.protocol import Call, Op
 from jtcoll._group import Group
-from jtcoll._native import cpu
-from jtcoll._ops import table
-
-_KNOWN = {getattr(torch, name): name for name in table.REDUCTIONS}
-_RAW_BY_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+from jtcoll._ops import table, targets, torch_runtime
+from jtcoll._ops.targets import Target
 
 
 def run(
@@ -23,80 +21,126 @@ def run(
     paths: Sequence[str],
 ) -> Sequence[torch.Tensor]:
     """Returns each tensor's result, written to `out` if there is one. `paths` is for errors."""
-    results = []
-    for i, (tensor, path) in enumerate(zip(tensors, paths, strict=True)):
-        _check_tensor(tensor, f"x{path}", tensors[0].device)
-        dtype = _dtype_name(tensor.dtype)
-        try:
-            shape = table.result_shape(call, tensor.shape, dtype, group.size)
-        except (TypeError, ValueError) as error:
-            raise type(error)(f"x{path}: {error}" if path else str(error)) from None
-        if tensor.dtype not in _KNOWN:
-            call = call._replace(tag=f"{call.tag}\nx{path} holding {dtype}".lstrip())
-        if out is None:
-            results.append(torch.empty(shape, dtype=tensor.dtype, device=tensor.device))
-        else:
-            _check_output(out[i], f"out{path}", shape, tensor)
-            results.append(out[i])
-
-    # An output with a lazy sign or conjugate is written through Torch, from a temporary.
-    targets = [torch.empty_like(r) if r.is_neg() or r.is_conj() else r for r in results]
-    inputs = [_plain(tensor.resolve_conj().resolve_neg()) for tensor in tensors]
-    outputs = [_plain(target) for target in targets]
-    cpu.check(call, inputs, outputs, group.rank, group.size)
-    group._enter()
-    group._run(call, inputs, outputs)
-    for result, target in zip(results, targets, strict=True):
-        if result is not target:
-            result.detach().copy_(target)
-    if out is not None:
-        torch_state.increment_version(results)
-    return results
+    call = torch_runtime.check(call, tensors, out, paths, group.size)
+    if _is_recorded([*tensors, *(out or ())]):
+        return run_recorded(targets.target_of(group), call, tensors, out)
+    return torch_runtime.run(group, call, tensors, out)
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return _KNOWN.get(dtype) or str(dtype).removeprefix("torch.")
+def _is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
+    return (
+        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        or torch_state.carries_tangents()
+        or torch_state.is_in_transform()
+        or torch_state.is_intercepted()
+    )
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if type(tensor) is not torch.Tensor:
-        tensor = tensor.as_subclass(torch.Tensor)
-    return tensor if tensor.dtype in _KNOWN else tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
+def run_recorded(
+    target: Target, call: Call, tensors: Sequence[torch.Tensor], out: Sequence[Any] | None = None
+) -> Sequence[torch.Tensor]:
+    """Runs a checked call where autograd, transforms and tracers can see it."""
+    if out is not None and not table.is_linear(call):
+        tensors = [tensor.clone() for tensor in tensors]  # The gradient needs what `out` replaces.
+    results: Sequence[torch.Tensor] = _Collective.apply(target, call, *tensors)
+    if out is None:
+        return results
+    return [tensor.copy_(result) for tensor, result in zip(out, results, strict=True)]
 
 
-def _check_tensor(tensor: torch.Tensor, name: str, device: torch.device) -> None:
-    if torch_state.wraps_other_tensors(tensor):
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__}, which has no plain memory. Pass the tensor "
-            "inside it: for a DTensor, that is .to_local()."
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(
-            f"{name} is sparse, nested or quantized. Convert it with .to_dense(), .unbind() or "
-            ".dequantize()."
-        )
-    if not (tensor.is_cpu or tensor.is_cuda):
-        raise ValueError(f"{name} is on {tensor.device}. Move it to the CPU or a CUDA device.")
-    if tensor.device != device:
-        raise ValueError(
-            f"{name} is on {tensor.device}, and the call's first tensor on {device}. "
-            "Make one call for each device."
-        )
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise ValueError(f"{name} requires grad. Pass .detach(), or use torch.no_grad().")
+class _Collective(torch.autograd.Function):
+    """Its derivatives are collectives too, so it can be differentiated any number of times."""
+
+    @staticmethod
+    def forward(target: Target, call: Call, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if torch_state.is_intercepted():
+            from jtcoll._ops import torch_operator
+
+            return tuple(torch_operator.run(target, call, tensors))
+        return tuple(torch_runtime.run(targets.find(target), call, tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Sequence[torch.Tensor]) -> None:
+        ctx.target, ctx.call, *tensors = inputs
+        ctx.group = targets.find(ctx.target)  # Keeps it alive for the backward pass.
+        ctx.shapes = [tensor.shape for tensor in tensors]
+        if not table.is_linear(ctx.call):
+            ctx.save_for_backward(*tensors)
+            ctx.save_for_forward(*tensors)
+        if any(ctx.needs_input_grad) and not torch_state.carries_tangents():
+            constant = [not tensor.requires_grad for tensor in tensors]
+            ctx.mark_non_differentiable(*itertools.compress(output, constant))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        chosen = ctx.needs_input_grad[2:]
+        call = table.for_derivatives(ctx.call, chosen)
+        moved: Sequence[torch.Tensor] = list(itertools.compress(gradients, chosen))
+        if not table.is_linear(call):
+            slopes = _slopes(ctx, call, chosen)
+            moved = [slope.conj() * each for slope, each in zip(slopes, moved, strict=True)]
+            call = table.gather_terms(call)
+        steps, divisor = table.transpose(call, ctx.target.size)
+        for step in steps:
+            moved = run_recorded(ctx.target, step, moved)
+        shapes = itertools.compress(ctx.shapes, chosen)
+        moved = [
+            (each if divisor == 1 else each / divisor).reshape(shape)
+            for each, shape in zip(moved, shapes, strict=True)
+        ]
+        return None, None, *_scatter(moved, chosen)
+
+    @staticmethod
+    def jvp(ctx: Any, _target: None, _call: None, *tangents: Any) -> tuple[Any, ...]:
+        chosen = [tangent is not None for tangent in tangents]
+        call = table.for_derivatives(ctx.call, chosen)
+        moved = list(itertools.compress(tangents, chosen))
+        if table.is_linear(call):
+            return _scatter(run_recorded(ctx.target, call, moved), chosen)
+        slopes = _slopes(ctx, call, chosen)
+        terms = _gather_terms(ctx.target, call, moved)
+        sums = [(slope * term).sum(0) for slope, term in zip(slopes, terms, strict=True)]
+        return _scatter(sums, chosen)
+
+    @staticmethod
+    def vmap(
+        info: Any, dims: Sequence[Any], target: Target, call: Call, *tensors: torch.Tensor
+    ) -> tuple[tuple[torch.Tensor, ...], tuple[int | None, ...]]:
+        """Sends the whole batch as one exchange, with its axis first on every rank."""
+        row = table.TABLE[call.collective]
+        operands, new_dims = [], []
+        for tensor, dim in zip(tensors, dims[2:], strict=True):
+            # A call has one axis for all its tensors, so either all or none have the batch's.
+            if dim is None and (row.splits or row.joins):
+                tensor, dim = tensor.expand(info.batch_size, *tensor.shape), 0
+            if dim is not None:
+                tensor, dim = tensor.movedim(dim, 0), 0
+            operands.append(tensor[:, None] if row.joins and tensor.ndim == 1 else tensor)
+            new_dims.append(dim)
+        return tuple(run_recorded(target, table.batched(call), operands)), tuple(new_dims)
 
 
-def _check_output(out: Any, name: str, shape: tuple[int, ...], source: torch.Tensor) -> None:
-    if not isinstance(out, torch.Tensor):
-        raise TypeError(
-            f"{name} is a {type(out).__name__}, and jtcoll writes only into Torch tensors. "
-            "Leave out= unset, and use the result."
-        )
-    _check_tensor(out, name, source.device)
-    if out.shape != shape or out.dtype != source.dtype:
-        raise ValueError(
-            f"{name} must have shape {shape} and dtype {source.dtype}, got {tuple(out.shape)} and "
-            f"{out.dtype}."
-        )
+def _scatter(values: Sequence[torch.Tensor], chosen: Sequence[bool]) -> tuple[Any, ...]:
+    remaining = iter(values)
+    return tuple(next(remaining) if one else None for one in chosen)
+
+
+def _gather_terms(
+    target: Target, call: Call, tensors: Sequence[torch.Tensor]
+) -> Sequence[torch.Tensor]:
+    return run_recorded(target, table.gather_terms(call), [tensor[None] for tensor in tensors])
+
+
+def _slopes(ctx: Any, call: Call, chosen: Sequence[bool]) -> list[torch.Tensor]:
+    """The derivative of this rank's result by each rank's term, stacked by rank."""
+    stacks = _gather_terms(ctx.target, call, list(itertools.compress(ctx.saved_tensors, chosen)))
+    if call.op is Op.PROD:
+        return [_products_before(each) * _products_before(each.flip(0)).flip(0) for each in stacks]
+    pick = torch.amax if call.op is Op.MAX else torch.amin
+    winners = [(stack == pick(stack, 0)).to(stack.dtype) for stack in stacks]
+    return [winner / winner.sum(0) for winner in winners]
+
+
+def _products_before(stack: torch.Tensor) -> torch.Tensor:
+    """Each term's product of the earlier ones. Dividing the whole product would fail at zeros."""
+    return torch.cat([torch.ones_like(stack[:1]), stack[:-1]]).cumprod(0)

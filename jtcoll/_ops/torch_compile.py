@@ -1,0 +1,42 @@
+"""Where torch.compile stops reading jtcoll's Python, and records a call to the eager rules.
+
+Its later stages trace through those rules, so gradients and transforms are the same as in eager
+code. Importing this module imports the compiler.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jtcoll._engines.protocol import Call
+from jtcoll._ops import table, torch_rules, torch_runtime
+from jtcoll._ops.targets import Target
+
+
+def run(
+    target: Target,
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+    out: Sequence[Any] | None,
+    paths: Sequence[str],
+) -> Sequence[torch.Tensor]:
+    results: Sequence[torch.Tensor] = jtcoll_collective(
+        target.key, target.size, table.to_numbers(call), call.tag, tensors, out, paths
+    )
+    return results
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def jtcoll_collective(
+    key: int,
+    size: int,
+    numbers: Sequence[int],
+    tag: str,
+    tensors: Sequence[torch.Tensor],
+    out: Sequence[Any] | None,
+    paths: Sequence[str],
+) -> list[torch.Tensor]:
+    """A node of the graph, so its arguments are all of the types that a graph can hold."""
+    call = torch_runtime.check(table.from_numbers(numbers, tag), tensors, out, paths, size)
+    return list(torch_rules.run_recorded(Target(key, size), call, tensors, out))

@@ -1,0 +1,127 @@
+"""Collectives on Torch tensors: makes them what the engine protocol promises, and runs them."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jtcoll._compat import torch_state
+from jtcoll._engines.protocol import Call
+from jtcoll._group import Group
+from jtcoll._native import cpu
+from jtcoll._ops import table
+
+_KNOWN = {getattr(torch, name): name for name in table.REDUCTIONS}
+_RAW_BY_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+def check(
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+    out: Sequence[Any] | None,
+    paths: Sequence[str],
+    size: int,
+) -> Call:
+    """Raises unless the call suits the tensors. Adds what engines cannot see to its tag."""
+    for i, (tensor, path) in enumerate(zip(tensors, paths, strict=True)):
+        _check_tensor(tensor, f"x{path}", tensors[0].device)
+        dtype = _dtype_name(tensor.dtype)
+        shape = table.result_shape_at(path, call, tensor.shape, dtype, size)
+        if tensor.dtype not in _KNOWN:
+            call = table.tagged(call, f"x{path} holding {dtype}")
+        if out is not None:
+            _check_output(out[i], f"out{path}", shape, tensor)
+    return call
+
+
+def new_results(call: Call, tensors: Sequence[torch.Tensor], size: int) -> list[torch.Tensor]:
+    return [
+        torch.empty(
+            table.result_shape(call, tensor.shape, _dtype_name(tensor.dtype), size),
+            dtype=tensor.dtype,
+            device=tensor.device,
+        )
+        for tensor in tensors
+    ]
+
+
+def run(
+    group: Group,
+    call: Call,
+    tensors: Sequence[torch.Tensor],
+    out: Sequence[torch.Tensor] | None = None,
+) -> list[torch.Tensor]:
+    """Runs a checked call. Returns each tensor's result, written to `out` if there is one."""
+    results = new_results(call, tensors, group.size) if out is None else list(out)
+    # An output with a lazy sign or conjugate is written through Torch, from a temporary.
+    targets = [torch.empty_like(r) if r.is_neg() or r.is_conj() else r for r in results]
+    inputs = [_plain(tensor.resolve_conj().resolve_neg()) for tensor in tensors]
+    outputs = [_plain(target) for target in targets]
+    cpu.check(call, inputs, outputs, group.rank, group.size)
+    with _named_in_profile(call):
+        group._enter()
+        group._run(call, inputs, outputs)
+    for result, target in zip(results, targets, strict=True):
+        if result is not target:
+            result.detach().copy_(target)
+    if out is not None:
+        torch_state.increment_version(results)
+    return results
+
+
+def _named_in_profile(call: Call) -> contextlib.AbstractContextManager[Any]:
+    if not torch_state.is_profiling():
+        return contextlib.nullcontext()
+    return torch.profiler.record_function(f"jtcoll::{call.collective.name.lower()}")
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return _KNOWN.get(dtype) or str(dtype).removeprefix("torch.")
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return tensor if tensor.dtype in _KNOWN else tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
+
+
+def _check_tensor(tensor: torch.Tensor, name: str, device: torch.device) -> None:
+    if torch_state.wraps_other_tensors(tensor) and not torch_state.is_placeholder(tensor):
+        raise TypeError(
+            f"{name} is a {type(tensor).__name__}, which has no plain memory. Pass the tensor "
+            "inside it: for a DTensor, that is .to_local()."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{name} is sparse, nested or quantized. Convert it with .to_dense(), .unbind() or "
+            ".dequantize()."
+        )
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ValueError(f"{name} is on {tensor.device}. Move it to the CPU or a CUDA device.")
+    if tensor.device != device:
+        raise ValueError(
+            f"{name} is on {tensor.device}, and the call's first tensor on {device}. "
+            "Make one call for each device."
+        )
+
+
+def _check_output(out: Any, name: str, shape: tuple[int, ...], source: torch.Tensor) -> None:
+    if not isinstance(out, torch.Tensor):
+        raise TypeError(
+            f"{name} is a {type(out).__name__}, and jtcoll writes only into Torch tensors. "
+            "Leave out= unset, and use the result."
+        )
+    _check_tensor(out, name, source.device)
+    if out.shape != shape or out.dtype != source.dtype:
+        raise ValueError(
+            f"{name} must have shape {shape} and dtype {source.dtype}, got {tuple(out.shape)} and "
+            f"{out.dtype}."
+        )
+    if out.requires_grad and torch.is_grad_enabled() and torch_state.is_leaf_or_its_view(out):
+        raise ValueError(
+            f"{name} is a leaf that requires grad, or a view of one, so autograd forbids writing "
+            "to it. Use torch.no_grad(), or leave out= unset."
+        )
