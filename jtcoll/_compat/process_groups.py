@@ -46,10 +46,16 @@ def new_subgroup(
 
 
 def new_gloo_group(
-    store: dist.Store, rank: int, size: int, timeout: float, *, loopback: bool
+    store: dist.Store,
+    rank: int,
+    size: int,
+    timeout: float,
+    *,
+    loopback: bool = False,
+    address: str | None = None,
 ) -> dist.ProcessGroup:
-    """Connects a gloo group that needs no default group. `loopback` confines its sockets."""
-    backend = new_gloo_backend(store, rank, size, timeout, "127.0.0.1" if loopback else None)
+    """Connects a gloo group that needs no default group. `loopback` overrides `address`."""
+    backend = new_gloo_backend(store, rank, size, timeout, "127.0.0.1" if loopback else address)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
@@ -70,6 +76,30 @@ def new_gloo_backend(
     return gloo(store, rank, size, options)
 
 
+def new_nccl_backend(store: dist.Store, rank: int, size: int, timeout: float, name: str) -> Any:
+    """It connects at its first collective."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
+    options.group_name = f"jtcoll-{name}"  # type: ignore[assignment, unused-ignore]
+    return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def new_ucc_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
+    limit = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
+    return dist.ProcessGroupUCC(store, rank, size, timeout=limit)
+
+
+def mpi_place() -> tuple[int, int]:
+    """This process's rank in MPI's world, and that world's size."""
+    world = dist.ProcessGroupMPI.create([])
+    return world.rank(), world.size()
+
+
+def new_mpi_backend(size: int) -> Any:
+    """MPI's world, on a communicator of its own."""
+    return dist.ProcessGroupMPI.create(list(range(size)))
+
+
 def disable_timeout(backend: Any) -> None:
     """For a caller that keeps its own time. It applies to collectives, and not to connecting."""
     backend._set_default_timeout(_LONGEST)
@@ -77,4 +107,13 @@ def disable_timeout(backend: Any) -> None:
 
 def all_gather(backend: Any, out: torch.Tensor, own: torch.Tensor) -> dist.Work:
     work: dist.Work = backend._allgather_base(out, own)
+    return work
+
+
+def reduce_scatter(
+    backend: Any, out: torch.Tensor, x: torch.Tensor, op: dist.ReduceOp.RedOpType
+) -> dist.Work:
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = dist.ReduceOp(op)
+    work: dist.Work = backend._reduce_scatter_base(out, x, options)
     return work

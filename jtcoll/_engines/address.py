@@ -5,43 +5,50 @@ Gloo's own choice is what the host's name resolves to, and on many machines that
 
 import contextlib
 import fcntl
-import ipaddress
 import os
 import socket
-import struct
 
 import torch.distributed as dist
 
+from jtcoll import _network, _shared_file
 from jtcoll._membership import Membership
 from jtcoll.errors import JtcollError
 
-LOOPBACK = "127.0.0.1"
 _SIOCGIFADDR = 0x8915
 
 
 def choose(membership: Membership) -> str | None:
-    """Collective. None leaves the choice to GLOO_SOCKET_IFNAME."""
+    """Collective, and names any rank that does not come. None defers to GLOO_SOCKET_IFNAME."""
 
-    def exchange(address: str) -> list[str]:
-        return [raw.decode() for raw in membership.exchange(address.encode(), "connect gloo")]
+    def exchange(payload: bytes) -> list[bytes]:
+        return membership.exchange(payload, "connect gloo")
 
     if len(membership.hosts) == 1:
-        exchange("")  # Gloo cannot name a rank that does not come, and this can.
-        return LOOPBACK
-    server = _server(membership.store)
-    own = _own_address() if server is None else _route_to(server)
-    # The store's own host may know it as loopback, and then takes the route to another host.
-    public = [address for address in exchange(own) if _is_public(address)]
-    if os.environ.get("GLOO_SOCKET_IFNAME"):
-        return None
-    if not _is_public(own) and public:
-        own = _route_to(public[0])
-    if not own:
+        exchange(b"")
+        return _network.LOOPBACK
+    # A job on one host sets "lo", and may go on to form a wider group from a store.
+    named = os.environ.get("GLOO_SOCKET_IFNAME", "") not in ("", "lo")
+    own = _route_to(_server(membership.store) or socket.gethostname())
+    found = [raw.decode() for raw in exchange(own.encode())]
+    if not _is_public(own):
+        # The store's own host may know it as loopback, and then takes the route to another host.
+        others = [address for address in found if _is_public(address)]
+        own = _route_to(others[0]) if others else _only_public_address() or own
+
+    def check() -> str:
+        if not (own or named):
+            raise JtcollError("no route leads to them. Name an interface in GLOO_SOCKET_IFNAME.")
+        return f"{_network.host_id()} {'named' if named else own}"
+
+    chosen = _shared_file.together(exchange, "find the other hosts", check)
+    networks, addresses = zip(*(each.rsplit(" ", 1) for each in chosen), strict=True)
+    confined = [r for r, each in enumerate(addresses) if each != "named" and not _is_public(each)]
+    if confined and len(set(networks)) > 1:
         raise JtcollError(
-            f"Rank {membership.rank} cannot tell which network interface leads to the other hosts. "
+            f"Ranks {confined} cannot tell which network interface leads to the other hosts. "
             "Name it in GLOO_SOCKET_IFNAME."
         )
-    return own
+    return None if named else own
 
 
 def _server(store: dist.Store) -> str | None:
@@ -51,30 +58,23 @@ def _server(store: dist.Store) -> str | None:
 
 
 def _route_to(host: str) -> str:
-    """The source address of packets to `host`, or "". Connecting a datagram socket sends none."""
-    with contextlib.suppress(OSError):
-        found = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)
-        for family, kind, _, _, target in sorted(found, key=lambda each: each[0]):  # IPv4 first.
-            with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-                probe.connect(target)
-                return str(probe.getsockname()[0])
-    return ""
+    try:
+        return _network.address_towards(host)
+    except OSError:
+        return ""
 
 
-def _own_address() -> str:
-    """With no server to go by: the only interface's address, or that of the host's name, or ""."""
+def _only_public_address() -> str | None:
+    """Returns this host's address, if there is no choice to make."""
     addresses = []
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+    with socket.socket() as probe:
         for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", os.fsencode(name)))
+            with contextlib.suppress(OSError):  # The interface has no IPv4 address.
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
                 addresses.append(socket.inet_ntoa(reply[20:24]))
-    public = [address for address in addresses if _is_public(address)]
-    if len(public) == 1:
-        return public[0]
-    named = _route_to(socket.gethostname())
-    return named if _is_public(named) else ""
+    public = list(filter(_is_public, addresses))
+    return public[0] if len(public) == 1 else None
 
 
 def _is_public(address: str) -> bool:
-    return bool(address) and not ipaddress.ip_address(address).is_loopback
+    return bool(address) and not _network.is_loopback(address)

@@ -16,6 +16,7 @@ import datetime
 import os
 import time
 import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -87,11 +88,11 @@ class GlooLink:
                 progress = {peer: int(row[0]) for peer, row in answers.items() if row[1] == -1}
                 return RollCall(progress, sorted(lost), silent)
             time.sleep(0.0002 + waited / 2)
-            lost += [
-                peer
-                for peer in silent
-                if not self._post(recv, np.zeros(1), peer, _NEVER_SENT) and answers[peer][1] != -1
-            ]
+            lost += [peer for peer in self.disconnected(silent) if answers[peer][1] != -1]
+
+    def disconnected(self, peers: Iterable[int]) -> list[int]:
+        """Those of `peers` whose connection has ended."""
+        return [peer for peer in peers if self._never_received(peer) is None]
 
     def close(self, farewell: bytes = b"") -> None:
         """Fails any collective in flight. Waits briefly for what was sent to arrive."""
@@ -104,11 +105,18 @@ class GlooLink:
         self.roll_call()
         for peer in self._peers:
             # Gloo has no abort. A wait that times out has that effect, if this peer is connected.
-            with contextlib.suppress(RuntimeError):
-                work = self._backend.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
-                work.wait(datetime.timedelta(milliseconds=1))
+            if (work := self._never_received(peer)) is not None:
+                with contextlib.suppress(RuntimeError):
+                    work.wait(datetime.timedelta(milliseconds=1))
         self._posted.clear()
         self._backend = None
+
+    def _never_received(self, peer: int) -> dist.Work | None:
+        try:
+            work: dist.Work = self.backend.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT)
+        except RuntimeError:
+            return None
+        return work
 
     def _post(self, transfer: Any, buffer: "np.ndarray[Any, Any]", peer: int, tag: int) -> bool:
         """Returns whether the connection is whole."""

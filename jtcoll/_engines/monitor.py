@@ -19,14 +19,16 @@ import torch.distributed as dist
 
 from jtcoll._engines import address
 from jtcoll._engines.gloo_link import GlooLink
-from jtcoll._engines.protocol import Call, Collective
+from jtcoll._engines.protocol import Call
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
 from jtcoll.errors import JtcollError, MismatchError, PeerLostError, WaitTimeoutError
 
 _SLICE_SECONDS = 0.05  # Between looks at signals and peers.
+_SLICES_BETWEEN_PROBES = 8
 _GRACE_SECONDS = 0.25  # For a transfer to end after a peer, having done its part, has gone.
 _RELAY_SECONDS = 0.1
+_SECONDS_TO_CATCH_UP = 2.0  # With a rank that finished a call before the fault.
 _FAREWELL_CHARACTERS = 3000
 _FAREWELL_VERSION = 1
 
@@ -35,31 +37,42 @@ Poll = Callable[[float], bool]
 
 
 class Monitor:
-    """Constructing one is collective."""
+    """Constructing one is collective.
+
+    Attributes:
+        store: Keys that belong to this monitor's engine alone.
+        link: Connects all the ranks.
+    """
 
     def __init__(self, membership: Membership, name: str) -> None:
         self._communicator = membership.communicator
-        self._rank, self._size = membership.rank, membership.size
-        self._spans_hosts = len(membership.hosts) > 1
-        self._store = dist.PrefixStore(name, membership.store)
+        self.rank, self.size = membership.rank, membership.size
+        self._far_ranks = sorted(set(range(self.size)) - set(membership.local_ranks))
         self._activity = "set-up"
         self._process = os.getpid()
         self._closing = threading.RLock()
         self._closed = threading.Event()
         self._links: list[GlooLink] = []
         self._address = address.choose(membership)
-        self.link = self.connect("all", range(self._size))
+        generation = membership.store.add(f"{name}/uses/{self.rank}", 1)
+        self.store = dist.PrefixStore(f"{name}/{generation}", membership.store)
+        self.link = self.connect("all", range(self.size))
         atexit.register(self.close)  # Gloo's destructor waits for transfers, and drops unsent data.
-        if self._spans_hosts:
+        if self._far_ranks:
             threading.Thread(target=self._relay, name="jtcoll-faults", daemon=True).start()
-        self.meet()
+        with self.guard("set-up"):
+            self.meet()
+
+    @property
+    def in_forked_child(self) -> bool:
+        return os.getpid() != self._process
 
     def connect(self, name: str, ranks: Sequence[int]) -> GlooLink:
         """Connects some of the ranks, until this closes. All ranks must then `meet`."""
         try:
             link = GlooLink(
-                dist.PrefixStore(name, self._store),
-                ranks.index(self._rank),
+                dist.PrefixStore(name, self.store),
+                ranks.index(self.rank),
                 len(ranks),
                 self._address,
                 self._communicator.timeout,
@@ -67,7 +80,7 @@ class Monitor:
         except RuntimeError as error:
             self._communicator.check_peers()
             raise JtcollError(
-                f"Rank {self._rank} could not connect gloo from "
+                f"Rank {self.rank} could not connect gloo from "
                 f"{self._address or 'the interfaces in GLOO_SOCKET_IFNAME'}. If the other hosts "
                 f"cannot reach that, name an interface that they can in GLOO_SOCKET_IFNAME: {error}"
             ) from error
@@ -75,13 +88,12 @@ class Monitor:
         return link
 
     def meet(self) -> None:
-        with self.guard(Call(Collective.BARRIER)):
-            self._all_gather(torch.zeros(1, dtype=torch.uint8, device="cpu"))
+        self._all_gather(torch.zeros(1, dtype=torch.uint8, device="cpu"))
 
     @contextlib.contextmanager
-    def guard(self, call: Call) -> Iterator[None]:
+    def guard(self, activity: str) -> Iterator[None]:
         """Surrounds a call. Leaving it early, unless all ranks do, is the group's fault."""
-        self._activity = call.collective.name.lower()
+        self._activity = activity
         self.link.advance()  # Odd while in a call.
         try:
             yield
@@ -89,11 +101,11 @@ class Monitor:
             raise
         except BaseException:
             message = (
-                f"Rank {self._rank} was interrupted in {self._activity}, which leaves the group "
+                f"Rank {self.rank} was interrupted in {self._activity}, which leaves the group "
                 "out of step. Make a new group."
             )
             # This counts only if the group has no fault yet.
-            self._communicator.fail(cpu.ErrorKind.PEER_LOST, message, [self._rank])
+            self._communicator.fail(cpu.ErrorKind.PEER_LOST, message, [self.rank])
             self.close()
             raise
         finally:
@@ -101,7 +113,7 @@ class Monitor:
 
     def agree(self, call: Call, inputs: Sequence[torch.Tensor]) -> None:
         """Raises MismatchError on every rank unless all make the same call."""
-        if not self._spans_hosts:
+        if not self._far_ranks:
             return self._communicator.agree(call, inputs)
         own = torch.tensor([cpu.signature(call, inputs)], dtype=torch.uint64, device="cpu")
         if len(set(self._all_gather(own.view(torch.int64)).view(-1).tolist())) > 1:
@@ -114,14 +126,11 @@ class Monitor:
         width = int(self._all_gather(torch.tensor([len(own)], device="cpu")).max())
         rows = self._all_gather(torch.frombuffer(bytearray(own.ljust(width)), dtype=torch.uint8))
         descriptions = [row.numpy().tobytes().decode().rstrip(" ") for row in rows]
-        raise MismatchError(cpu.explain_mismatch(descriptions, list(range(self._size))))
+        raise MismatchError(cpu.explain_mismatch(descriptions, list(range(self.size))))
 
     def transfer(self, start: Callable[[], dist.Work]) -> None:
-        """Runs one of Torch's asynchronous operations."""
-        try:
-            work = start()
-        except RuntimeError as error:
-            self._raise_failure(error)
+        """Runs one of gloo's collectives."""
+        work = self._start(start)
 
         def poll(seconds: float) -> bool:
             try:
@@ -134,12 +143,32 @@ class Monitor:
 
         self.wait(poll)
 
+    def transfer_by_polling(self, start: Callable[[], dist.Work]) -> None:
+        """Runs a collective of a backend whose own wait may ignore a timeout."""
+        work = self._start(start)
+
+        def poll(seconds: float) -> bool:
+            begun = time.monotonic()
+            while not work.is_completed():
+                if (waited := time.monotonic() - begun) > seconds:
+                    return False
+                time.sleep(waited / 8)
+            work.wait()
+            return True
+
+        self.wait(poll)
+
     def wait(self, poll: Poll) -> None:
         """Returns when a transfer is done, or raises the group's first fault."""
         deadline = time.monotonic() + self._communicator.timeout
+        slices = 0
         while not self._poll(poll, _SLICE_SECONDS):
+            slices += 1
             try:
                 self._communicator.check_peers()
+                if slices % _SLICES_BETWEEN_PROBES == 0:
+                    # Gloo overlooks the death of a peer that has done its part of the transfer.
+                    self._raise_if_dead(self.link.disconnected(self._far_ranks))
             except JtcollError:
                 with contextlib.suppress(RuntimeError):
                     if poll(_GRACE_SECONDS):
@@ -148,33 +177,7 @@ class Monitor:
             if time.monotonic() > deadline:
                 self._raise_timeout()
 
-    def close(self) -> None:
-        """Tells the other hosts, with the group's fault if it has one. Any thread may call it."""
-        if os.getpid() != self._process:
-            return
-        with self._closing:
-            if self._closed.is_set():
-                return
-            self._closed.set()
-            atexit.unregister(self.close)
-            farewell = _encode(self._fault())
-            for link in self._links:
-                link.close(farewell)
-
-    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
-        # Straight from each rank, so that none depends on a third to pass it on.
-        sent = own.repeat(self._size, 1)
-        received = torch.empty_like(sent)
-        self.transfer(lambda: self.link.backend.alltoall_base(received, sent, [], []))
-        return received
-
-    def _poll(self, poll: Poll, seconds: float) -> bool:
-        try:
-            return poll(seconds)
-        except RuntimeError as error:
-            self._raise_failure(error)
-
-    def _fault(self) -> PeerLostError | WaitTimeoutError | None:
+    def fault(self) -> PeerLostError | WaitTimeoutError | None:
         try:
             self._communicator.check_usable()
         except (PeerLostError, WaitTimeoutError) as fault:
@@ -183,20 +186,61 @@ class Monitor:
             pass
         return None
 
+    def close(self) -> None:
+        """Tells the other hosts, with the group's fault if it has one. Any thread may call it."""
+        if self.in_forked_child:
+            return
+        with self._closing:
+            if self._closed.is_set():
+                return
+            self._closed.set()
+            atexit.unregister(self.close)
+            farewell = _encode(self.fault(), self.link.progress)
+            for link in self._links:
+                link.close(farewell)
+
+    def _all_gather(self, own: torch.Tensor) -> torch.Tensor:
+        # Straight from each rank, so that none depends on a third to pass it on.
+        sent = own.repeat(self.size, 1)
+        received = torch.empty_like(sent)
+        self.transfer(lambda: self.link.backend.alltoall_base(received, sent, [], []))
+        return received
+
+    def _start(self, start: Callable[[], dist.Work]) -> dist.Work:
+        try:
+            return start()
+        except RuntimeError as error:
+            self._raise_failure(error)
+
+    def _poll(self, poll: Poll, seconds: float) -> bool:
+        try:
+            return poll(seconds)
+        except RuntimeError as error:
+            self._raise_failure(error)
+
     def _relay(self) -> None:
         """Carries faults between hosts while this rank is busy, or waits for its own host."""
+        patience = _SECONDS_TO_CATCH_UP
         while not self._closed.wait(_RELAY_SECONDS):
+            own = self.link.progress
+            faults = self._far_faults()
+            if own % 2 and faults and all(fault["progress"] > own for fault in faults):
+                patience -= _RELAY_SECONDS
+                if patience > 0:
+                    continue
             self._hear_faults()
-            if self._fault() is not None:
-                self.close()
+            if own % 2 == 0:  # A call looks for itself.
+                with contextlib.suppress(JtcollError):
+                    self._communicator.check_peers()
+                if self.fault() is not None:
+                    self.close()
+
+    def _far_faults(self) -> list[dict[str, Any]]:
+        return [json.loads(farewell) for farewell in self.link.farewells().values() if farewell]
 
     def _hear_faults(self) -> None:
-        for farewell in self.link.farewells().values():
-            if farewell:
-                fault = json.loads(farewell)
-                self._communicator.fail(
-                    cpu.ErrorKind[fault["kind"]], fault["message"], fault["ranks"]
-                )
+        for fault in self._far_faults():
+            self._communicator.fail(cpu.ErrorKind[fault["kind"]], fault["message"], fault["ranks"])
 
     def _raise(self, kind: cpu.ErrorKind, message: str, ranks: list[int]) -> NoReturn:
         self._hear_faults()
@@ -210,21 +254,24 @@ class Monitor:
             self._communicator.check_peers()
             lost = self.link.roll_call(until_first_loss=True).disconnected
         self._raise_if_lost(lost)
-        message = f"Rank {self._rank} failed in {self._activity}, and no peer is lost: {error}"
-        self._raise(cpu.ErrorKind.PEER_LOST, message, [self._rank])
+        message = f"Rank {self.rank} failed in {self._activity}, and no peer is lost: {error}"
+        self._raise(cpu.ErrorKind.PEER_LOST, message, [self.rank])
 
-    def _raise_if_lost(self, disconnected: list[int]) -> None:
+    def _raise_if_dead(self, disconnected: list[int]) -> None:
         left = self.link.farewells()
         for rank in disconnected:
             if rank not in left:
                 message = (
-                    f"Rank {rank} died, or its connection broke, while rank {self._rank} was in "
+                    f"Rank {rank} died, or its connection broke, while rank {self.rank} was in "
                     f"{self._activity}. Look at its output, and at its host's log."
                 )
                 self._raise(cpu.ErrorKind.PEER_LOST, message, [rank])
-        for rank in left:
+
+    def _raise_if_lost(self, disconnected: list[int]) -> None:
+        self._raise_if_dead(disconnected)
+        for rank in self.link.farewells():
             message = (
-                f"Rank {rank} closed the group or exited, while rank {self._rank} was in "
+                f"Rank {rank} closed the group or exited, while rank {self.rank} was in "
                 f"{self._activity}. Every rank must make the same calls."
             )
             self._raise(cpu.ErrorKind.PEER_LOST, message, [rank])
@@ -241,7 +288,7 @@ class Monitor:
         reasons = reasons or dict.fromkeys(answers.progress, "is in a call, which is slow or stuck")
         missing = sorted(reasons)
         message = (
-            f"Rank {self._rank} waited {self._communicator.timeout:g} s for "
+            f"Rank {self.rank} waited {self._communicator.timeout:g} s for "
             f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, missing))} in {self._activity}. "
             "Find what holds them up, or raise the group's timeout."
         )
@@ -249,10 +296,14 @@ class Monitor:
         self._raise(cpu.ErrorKind.TIMEOUT, message, missing)
 
 
-def _encode(fault: PeerLostError | WaitTimeoutError | None) -> bytes:
+def _encode(fault: PeerLostError | WaitTimeoutError | None, progress: int) -> bytes:
     if fault is None:
         return b""
-    fields: dict[str, Any] = {"version": _FAREWELL_VERSION, "message": str(fault)}
+    fields: dict[str, Any] = {
+        "version": _FAREWELL_VERSION,
+        "progress": progress,
+        "message": str(fault),
+    }
     if isinstance(fault, PeerLostError):
         fields |= {"kind": "PEER_LOST", "ranks": [fault.rank]}
     else:

@@ -9,8 +9,9 @@ from typing import Protocol
 
 import torch
 
+from jtcoll._engines.monitor import Monitor
 from jtcoll._engines.protocol import Call, Collective, Op
-from jtcoll._engines.stream import REDUCES, SPLITS, Stream
+from jtcoll._engines.stream import REDUCES, SPLITS, Stream, make_leaves, protect_sources
 
 # Below this many bytes received, sending everything to everyone beats a second round.
 _ONE_SHOT_BYTES = 256 * 1024
@@ -101,6 +102,28 @@ class Stager:
     def _rows(self, count: int, width: int) -> torch.Tensor:
         # New each time, so that a transfer that was given up has nothing of value to overwrite.
         return torch.empty((count, width), dtype=torch.uint8, device=self._device)
+
+
+class CheckedEngine:
+    """Compares the ranks' calls, and then waits on the host for each transfer."""
+
+    def __init__(self, monitor: Monitor, stager: Stager) -> None:
+        self._monitor, self._stager = monitor, stager
+
+    def run(
+        self, call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+    ) -> None:
+        monitor = self._monitor
+        with monitor.guard(call.collective.name.lower()), torch.inference_mode():
+            monitor.agree(call, inputs)
+            leaves = protect_sources(make_leaves(call, inputs, outputs, monitor.size), monitor.rank)
+            self._stager.run(call, Stream(leaves))
+
+    def abort(self) -> None:
+        self._monitor.close()
+
+    def close(self) -> None:
+        self._monitor.close()
 
 
 def _clear_padding(rows: torch.Tensor, used: int) -> None:

@@ -1,0 +1,282 @@
+"""The part of a two-level collective that runs between hosts, on the lowest rank of each.
+
+Each collective maps what the host's ranks gave, of shape (ranks, blocks, width), to what they take.
+Only the reduced, or the not yet duplicated, form of the data crosses the network.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from jtcoll._engines import torch_reduce
+from jtcoll._engines.gloo_link import GlooLink
+from jtcoll._engines.monitor import Monitor
+from jtcoll._engines.protocol import Call, Collective, Op
+from jtcoll._native import cpu
+
+# A message of up to this size travels with the call's signature, and is not worth a second hop.
+SMALL_BYTES = 32 * 1024
+_ALIGNMENT = 16
+_HEADER_BYTES = 16  # The signature, and one of these:
+_DATA_IS_HERE, _DATA_FOLLOWS, _HOST_DISAGREES = range(3)
+
+
+class HostsDisagree(Exception):
+    """Every leader raises it in the same call, having written nothing."""
+
+
+class _Expected(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.uint8
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Leader:
+    def __init__(
+        self, monitor: Monitor, link: GlooLink, hosts: Sequence[Sequence[int]], rank: int
+    ) -> None:
+        self._monitor, self._link = monitor, link
+        self._hosts = [list(host) for host in hosts]
+        self._own = next(i for i, host in enumerate(hosts) if rank in host)
+        self._size = sum(map(len, hosts))
+        self._unchecked: int | None = None
+
+    def begin(self, signature: int) -> None:
+        """The call's first exchange compares this with the other hosts'."""
+        self._unchecked = signature
+
+    def report_disagreement(self) -> None:
+        """Takes the place of a call on which this host's own ranks disagree."""
+        self._open(0, _HOST_DISAGREES, [])
+
+    def meet(self) -> None:
+        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._swap([nothing for _ in self._hosts], [_Expected((0,)) for _ in self._hosts])
+
+    def run(self, call: Call, given: torch.Tensor, taken: torch.Tensor) -> None:
+        """The tensors have the call's dtype in a reduction, and hold bytes otherwise."""
+        match call.collective:
+            case Collective.ALL_REDUCE:
+                self._all_reduce(given[:, 0], taken[0, 0], call.op)
+            case Collective.REDUCE_SCATTER:
+                self._reduce_scatter(given, taken[:, 0], call.op)
+            case Collective.ALL_GATHER:
+                self._all_gather(given[:, 0], taken[0])
+            case Collective.ALL_TO_ALL:
+                self._all_to_all(given, taken)
+            case Collective.BROADCAST:
+                self._broadcast(given[:, 0], taken[0, 0], call.root)
+            case Collective.PERMUTE:
+                self._permute(given[:, 0], taken[:, 0], call.sources)
+
+    def _all_reduce(self, given: torch.Tensor, out: torch.Tensor, op: Op) -> None:
+        count, hosts = out.numel(), len(self._hosts)
+        partial = self._reduce_here(given, op)
+        dtypes = [_partial_dtype(out.dtype, op, host) for host in self._hosts]
+        # Between two hosts, one hop moves the same bytes as two, unless it moves them widened.
+        one_hop = out.nbytes <= SMALL_BYTES or dtypes == [out.dtype] * 2
+        # Torch's division heeds a thread's flush-to-zero mode, so one host alone must do each.
+        if one_hop and op is not Op.MEAN:
+            expected = [_Expected((count,), dtype) for dtype in dtypes]
+            self._finish(out, self._swap([partial] * hosts, expected), op)
+            return
+        shares = out.tensor_split(hosts)
+        own = shares[self._own]
+        expected = [_Expected((own.numel(),), dtype) for dtype in dtypes]
+        self._finish(own, self._swap(partial.tensor_split(hosts), expected), op)
+        self._swap_into([own] * hosts, shares)
+
+    def _reduce_scatter(self, given: torch.Tensor, out: torch.Tensor, op: Op) -> None:
+        partial = self._reduce_here(given, op)
+        parts = [_select(partial, 0, host) for host in self._hosts]
+        expected = [_Expected(out.shape, _partial_dtype(out.dtype, op, h)) for h in self._hosts]
+        self._finish(out, self._swap(parts, expected), op)
+
+    def _all_gather(self, given: torch.Tensor, out: torch.Tensor) -> None:
+        expected = [_Expected((len(host), out.shape[1])) for host in self._hosts]
+        arrived = self._swap([given] * len(self._hosts), expected)
+        for host, rows in zip(self._hosts, arrived, strict=True):
+            _assign(out, 0, host, rows)
+
+    def _all_to_all(self, given: torch.Tensor, out: torch.Tensor) -> None:
+        here, _, width = given.shape
+        parts = [_select(given, 1, host) for host in self._hosts]
+        expected = [_Expected((len(host), here, width)) for host in self._hosts]
+        for host, rows in zip(self._hosts, self._swap(parts, expected), strict=True):
+            _assign(out, 1, host, rows.transpose(0, 1))
+
+    def _broadcast(self, given: torch.Tensor, out: torch.Tensor, root: int) -> None:
+        hosts, nothing = range(len(self._hosts)), out[:0]
+        source = next(i for i in hosts if root in self._hosts[i])
+        if self._own == source:
+            out.copy_(given[self._hosts[source].index(root)])
+        # The other hosts each pass on a share, so that the root's link carries the data only once.
+        relayed = len(hosts) > 2 and out.nbytes > SMALL_BYTES
+        shares = list(out.tensor_split(len(hosts) - 1)) if relayed else [out] * (len(hosts) - 1)
+        shares.insert(source, nothing)
+        own = shares[self._own]
+        self._swap_into(
+            shares if self._own == source else [nothing for _ in hosts],
+            [own if i == source else nothing for i in hosts],
+        )
+        if relayed:
+            self._swap_into(
+                [nothing if i == source else own for i in hosts],
+                [nothing for _ in hosts] if self._own == source else shares,
+            )
+
+    def _permute(self, given: torch.Tensor, out: torch.Tensor, sources: Sequence[int]) -> None:
+        here = self._hosts[self._own]
+        leaving = [
+            [here.index(sources[target]) for target in host if sources[target] in here]
+            for host in self._hosts
+        ]
+        arriving = [
+            [i for i, target in enumerate(here) if sources[target] in host] for host in self._hosts
+        ]
+        arrived = self._swap(
+            [_select(given, 0, rows) for rows in leaving],
+            [_Expected((len(rows), out.shape[1])) for rows in arriving],
+        )
+        for places, rows in zip(arriving, arrived, strict=True):
+            _assign(out, 0, places, rows)
+        for i, target in enumerate(here):
+            if sources[target] < 0:
+                out[i].zero_()
+
+    def _reduce_here(self, given: torch.Tensor, op: Op) -> torch.Tensor:
+        if len(given) == 1:
+            return given[0]
+        terms = given.to(_partial_dtype(given.dtype, op, self._hosts[self._own]))
+        total = torch.empty_like(terms[0])
+        cpu.reduce(total, terms.unbind(), Op.SUM if op is Op.MEAN else op)
+        return total
+
+    def _finish(self, out: torch.Tensor, partials: Sequence[torch.Tensor], op: Op) -> None:
+        if op is not Op.MEAN and all(partial.dtype is out.dtype for partial in partials):
+            cpu.reduce(out, [partial.contiguous() for partial in partials], op)
+            return
+        terms = [torch_reduce.widen(partial).contiguous() for partial in partials]
+        total = torch.empty_like(terms[0])
+        cpu.reduce(total, terms, Op.SUM if op is Op.MEAN else op)
+        total = torch_reduce.as_real(total)
+        if op is Op.MEAN:
+            total = torch_reduce.divide(total, self._size)
+        torch_reduce.round_into(torch_reduce.as_real(out), total)
+
+    def _swap_into(self, parts: Sequence[torch.Tensor], places: Sequence[torch.Tensor]) -> None:
+        arrived = self._swap(parts, [_Expected(place.shape, place.dtype) for place in places])
+        for i, place in enumerate(places):
+            if i != self._own:
+                place.copy_(arrived[i])
+
+    def _swap(
+        self, parts: Sequence[torch.Tensor], expected: Sequence[_Expected]
+    ) -> list[torch.Tensor]:
+        """Sends each host its part, and returns each host's part for this one."""
+        messages = None
+        if self._unchecked is not None:
+            signature, self._unchecked = self._unchecked, None
+            if all(part.nbytes <= SMALL_BYTES for i, part in enumerate(parts) if i != self._own):
+                messages = self._open(signature, _DATA_IS_HERE, parts)
+            else:
+                self._open(signature, _DATA_FOLLOWS, [])
+        if messages is None:
+            messages = self._send(b"", parts, [each.nbytes for each in expected])
+        return [
+            parts[i] if i == self._own else _typed(messages[i], expected[i])
+            for i in range(len(self._hosts))
+        ]
+
+    def _open(
+        self, signature: int, state: int, parts: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor] | None:
+        """Compares signatures. Returns the data, if every host's was small enough to come along.
+
+        Gloo aborts the process on a message longer than expected, but takes a shorter one.
+        """
+        header = np.array([signature, state], np.uint64).tobytes()
+        messages = self._send(header, parts, [SMALL_BYTES] * len(self._hosts))
+        headers = [(signature, state)] + [
+            tuple(message.numpy()[:_HEADER_BYTES].view(np.uint64).tolist())
+            for i, message in enumerate(messages)
+            if i != self._own
+        ]
+        signatures, states = map(set, zip(*headers, strict=True))
+        if state != _HOST_DISAGREES and (len(signatures) > 1 or _HOST_DISAGREES in states):
+            raise HostsDisagree
+        return [m[_HEADER_BYTES:] for m in messages] if states == {_DATA_IS_HERE} else None
+
+    def _send(
+        self, header: bytes, parts: Sequence[torch.Tensor], room: Sequence[int]
+    ) -> list[torch.Tensor]:
+        """Puts `header` before each part. With no parts, sends the header alone."""
+
+        def lengths(payloads: Sequence[int]) -> list[int]:
+            padded = [len(header) + -(-n // _ALIGNMENT) * _ALIGNMENT for n in payloads]
+            padded[self._own] = 0
+            return padded
+
+        sent = lengths([part.nbytes for part in parts] or [0] * len(room))
+        received = lengths(room)
+        outbound, inbound = (
+            torch.empty(sum(each), dtype=torch.uint8, device="cpu") for each in (sent, received)
+        )
+        raw = outbound.numpy().data
+        for i, end in enumerate(itertools.accumulate(sent)):
+            if not sent[i]:
+                continue
+            raw[end - _ALIGNMENT : end] = bytes(_ALIGNMENT)  # Keeps old heap out of the padding.
+            at = end - sent[i] + len(header)
+            raw[at - len(header) : at] = header
+            if parts and parts[i].numel():
+                _typed(outbound[at:], _Expected(parts[i].shape, parts[i].dtype)).copy_(parts[i])
+        self._monitor.transfer(
+            lambda: self._link.backend.alltoall_base(inbound, outbound, received, sent)
+        )
+        return list(inbound.split_with_sizes(received))
+
+
+def _partial_dtype(dtype: torch.dtype, op: Op, host: Sequence[int]) -> torch.dtype:
+    """A host's partial sum of narrow floats travels wide, so that the whole is rounded once."""
+    rounds = len(host) > 1 and op in (Op.SUM, Op.MEAN, Op.PROD)
+    return torch_reduce.accumulator(dtype) if rounds else dtype
+
+
+def _typed(raw: torch.Tensor, like: _Expected) -> torch.Tensor:
+    if not like.nbytes:
+        return raw.new_empty(like.shape, dtype=like.dtype)
+    return raw[: like.nbytes].view(like.dtype).view(like.shape)
+
+
+def _as_view(x: torch.Tensor, axis: int, indices: Sequence[int]) -> torch.Tensor | None:
+    """The rows at `indices`, if they are evenly spaced, as the ranks of a host usually are."""
+    if len(indices) < 2:
+        return x.narrow(axis, indices[0] if indices else 0, len(indices))
+    first, last, step = indices[0], indices[-1], indices[1] - indices[0]
+    if step < 1 or list(indices) != list(range(first, last + 1, step)):
+        return None
+    return x[(*[slice(None)] * axis, slice(first, last + 1, step))]
+
+
+def _select(x: torch.Tensor, axis: int, indices: Sequence[int]) -> torch.Tensor:
+    view = _as_view(x, axis, indices)
+    if view is not None:
+        return view
+    raw = x.view(torch.uint8)
+    return torch.stack([raw.select(axis, index) for index in indices], axis).view(x.dtype)
+
+
+def _assign(x: torch.Tensor, axis: int, indices: Sequence[int], rows: torch.Tensor) -> None:
+    if (view := _as_view(x, axis, indices)) is not None:
+        view.copy_(rows)
+        return
+    for index, row in zip(indices, rows.unbind(axis), strict=True):
+        x.select(axis, index).copy_(row)
