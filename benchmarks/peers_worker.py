@@ -1,0 +1,110 @@
+"""One rank of one contestant in peers.py, which starts it.
+
+Arguments: the contestant, a JSON list of [collective, bytes] points, the seconds for each, whether
+to rewrite the input before each call, and the file for rank 0's times.
+"""
+
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from jtcoll._bench import stopwatch
+
+
+class Mpi:
+    """mpi4py on NumPy buffers, which is its quickest form."""
+
+    def __init__(self) -> None:
+        from mpi4py import MPI
+
+        self.mpi, self.world = MPI, MPI.COMM_WORLD
+        self.rank, self.size = self.world.rank, self.world.size
+
+    def slowest(self, seconds: float) -> float:
+        return self.world.allreduce(seconds, self.mpi.MAX)
+
+    def prepare(self, collective: str, nbytes: int):
+        world, in_place = self.world, self.mpi.IN_PLACE
+        count = nbytes // 4
+        x = np.full(count // self.size if collective == "all_gather" else count, 1, np.float32)
+        out = np.zeros(count // self.size if collective == "reduce_scatter" else count, np.float32)
+        call, result, expected = {
+            "all_reduce": (lambda: world.Allreduce(in_place, x), x, self.size),
+            "reduce_scatter": (lambda: world.Reduce_scatter_block(x, out), out, self.size),
+            "all_gather": (lambda: world.Allgather(x, out), out, 1),
+            "all_to_all": (lambda: world.Alltoall(x, out), out, 1),
+            "broadcast": (lambda: world.Bcast(x), x, 1),
+            "barrier": (lambda: world.Barrier(), x, 1),
+        }[collective]
+        if collective == "broadcast" and self.rank:
+            x.fill(0)
+        call()
+        assert (result == expected).all(), f"MPI's {collective} is wrong."
+        x.fill(0)
+        return call, x
+
+
+class Jtcoll:
+    """jtcoll, and the contestants that need its process: Torch's gloo and the floor."""
+
+    def __init__(self, variant: str) -> None:
+        import jtcoll
+        from jtcoll._bench import cases
+
+        self.variant, self.slowest = variant, cases.slowest
+        self.rank = jtcoll.init_from_jax().rank
+
+    def prepare(self, collective: str, nbytes: int):
+        import torch
+
+        from jtcoll._bench import cases
+
+        case = cases.Case(collective, nbytes, torch.float32, "cpu", self.variant == "symmetric")
+        if self.variant == "gloo":
+            case.call = self._gloo_call(collective, case.x, case.out)
+        assert case.is_right(), f"{self.variant}'s {collective} is wrong."
+        call = self._floor_call(case.x) if self.variant == "floor" else case.call
+        return call, case.x.numpy()
+
+    def _gloo_call(self, collective: str, x, out):
+        import torch.distributed as dist
+
+        if not hasattr(self, "gloo"):
+            self.gloo = dist.new_group(backend="gloo")
+        group = self.gloo
+        return {
+            "all_reduce": lambda: dist.all_reduce(x, group=group),
+            "reduce_scatter": lambda: dist.reduce_scatter_tensor(out, x, group=group),
+            "all_gather": lambda: dist.all_gather_into_tensor(out, x, group=group),
+            "all_to_all": lambda: dist.all_to_all_single(out, x, group=group),
+            "broadcast": lambda: dist.broadcast(x, 0, group=group),
+            "barrier": lambda: dist.barrier(group=group),
+        }[collective]
+
+    def _floor_call(self, x):
+        add = ctypes.CDLL(os.environ["FLOOR_LIBRARY"]).add_into_both
+        half = len(x) // 2
+        first, second = ctypes.c_void_p(x.data_ptr()), ctypes.c_void_p(x[half:].data_ptr())
+        count = ctypes.c_size_t(half)
+        return lambda: add(first, second, count)
+
+
+def main(name: str, points: str, seconds: str, rewrite: str, path: str) -> None:
+    contestant = Mpi() if name == "mpi" else Jtcoll(name)
+    times = []
+    for collective, nbytes in json.loads(points):
+        call, x = contestant.prepare(collective, nbytes)
+        prepare = (lambda x=x: x.fill(1)) if json.loads(rewrite) else None
+        times.append(
+            stopwatch.seconds_per_call(call, contestant.slowest, float(seconds), prepare=prepare)
+        )
+    if contestant.rank == 0:
+        Path(path).write_text(" ".join(map(str, times)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

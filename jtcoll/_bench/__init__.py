@@ -1,0 +1,1 @@
+"""Timing collectives, for `jtcoll bench` and for benchmarks/."""
