@@ -60,7 +60,9 @@ def launcher(name: str, ranks: int, folder: Path) -> tuple[list[str], dict[str, 
         subprocess.run([sys.executable, "-m", "venv", root], check=True)
         subprocess.run([root / "bin/pip", "install", "-q", wheel, "mpi4py", "numpy"], check=True)
     command = [f"{root}/bin/mpiexec", *options.split(), "-n", str(ranks), f"{root}/bin/python"]
-    return [*ISOLATE, *command, worker, "mpi"], MPI_ENVIRONMENT | {"PATH": f"{root}/bin:{os.environ['PATH']}"}
+    return [*ISOLATE, *command, worker, "mpi"], MPI_ENVIRONMENT | {
+        "PATH": f"{root}/bin:{os.environ['PATH']}"
+    }
 
 
 def measure(args: argparse.Namespace) -> list[dict]:

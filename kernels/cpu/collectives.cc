@@ -3,19 +3,25 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cache.h"
+
 namespace jtcoll {
 namespace {
 
 constexpr size_t kCacheLine = 64;
-// What a rank sends in a step. Its slots, a peer's and the tensor's chunk then share an L2 cache.
-constexpr size_t kChunkBytes = 128 * 1024;
+// What a rank sends in a step. That, what it receives and the tensor's chunk then share an L2
+// cache.
+constexpr size_t kChunkBytes = Slot::kBytes;
+// Nobody can read until the root has written a chunk, so a broadcast starts sooner with less.
+constexpr size_t kBroadcastChunkBytes = kChunkBytes / 2;
 // Below this, copying costs less than the extra step that reading in place needs.
 constexpr size_t kInPlaceFromBytes = 4 * 1024;
 // One-shot saves a step, and costs each rank a read of every peer's whole input.
 constexpr size_t kOneShotUpToBytesRead = 8 * 1024;
-constexpr size_t kLongCallBytes = 16 * 1024;
-
-static_assert(2 * kChunkBytes <= Slot::kBytes && kChunkBytes / kMaxRanks >= kCacheLine);
+// Streaming ends in a fence, which a short piece does not repay.
+constexpr size_t kStreamedPieceBytes = 4 * 1024;
+// From here on a call is worth giving up the GIL for, even if it never has to wait.
+constexpr size_t kLongCallBytes = 64 * 1024;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -35,7 +41,10 @@ class Runner {
         call_(plan.call()),
         rank_(communicator.rank()),
         size_(communicator.size()),
-        bytes_(plan.bytes()) {}
+        bytes_(plan.bytes()),
+        outgrows_cache_(bytes_ > kChunkBytes &&
+                        2 * bytes_ * (info(call_.collective).joins ? size_ : 1) >=
+                            cache_bytes_per_rank(size_)) {}
 
   void run() {
     exchange_.outbox().offers_addresses = false;
@@ -50,24 +59,31 @@ class Runner {
  private:
   // Algorithms.
 
-  // Every rank sends a chunk through its slot, and takes what it needs from the others'.
+  // Every rank sends a chunk to those that need it, and takes what it needs from the others.
   void relay() {
-    const bool splits = info(call_.collective).splits;
-    const int blocks = splits ? size_ : 1;
-    const size_t width = std::min(round_up(bytes_, kLargestElement), chunk_share(blocks));
-    const bool tiny = width * blocks <= Slot::kInlineBytes;
-    const auto payload = [&](Slot& slot) { return tiny ? slot.inline_data : slot.data; };
-    const bool sends = has_audience();
+    const bool splits = info(call_.collective).splits, sends = has_audience();
+    const size_t padded = round_up(bytes_, kLargestElement);
+    const bool tiny = padded * (splits ? size_ : 1) <= Slot::kInlineBytes;
+    const bool by_lane = !tiny && (splits || size_ == 2);
+    const size_t width = call_.collective == Collective::kBroadcast ? kBroadcastChunkBytes
+                         : by_lane                                  ? lane_width()
+                                                                    : kChunkBytes;
+    // Where `from` leaves what it has for `to`, one of which is this rank.
+    const auto place = [&](Slot& slot, int from, int to) {
+      if (by_lane) return exchange_.lane(from == rank_ ? to : from);
+      return tiny ? slot.inline_data + (splits ? to * padded : 0) : slot.data;
+    };
     for (size_t begin = 0; begin < bytes_; begin += width) {
       const Range range = clip(begin, width);
-      step([&](Slot& slot) {
-        for (int block = 0; sends && block < blocks; ++block) {
-          if (!splits || block != rank_) pack(range, block, payload(slot) + block * width);
+      step([&] {
+        Slot& slot = exchange_.outbox();
+        if (splits) {
+          for_each_peer([&](int peer) { pack(range, peer, place(slot, rank_, peer)); });
+        } else if (sends) {
+          pack(range, 0, place(slot, rank_, next_rank()));
         }
       });
-      for (int peer = 0; peer < size_; ++peer) {
-        sources_[peer] = payload(exchange_.inbox(peer)) + (splits ? rank_ * width : 0);
-      }
+      for_each_peer([&](int peer) { sources_[peer] = place(exchange_.inbox(peer), peer, rank_); });
       receive(range);
     }
   }
@@ -82,33 +98,25 @@ class Runner {
     exchange_.release_tensors();
   }
 
-  // Each rank reduces its share of a chunk, and the others copy the result. A step carries the
-  // shares of one chunk in the slot's first half, and a result of the chunk before in its second.
+  // Each rank reduces its share of a chunk, and sends the result back down the same lanes.
   void all_reduce_in_two_shots() {
-    const size_t width = std::min(even_share(), chunk_share(size_)), chunk = width * size_;
-    const auto share = [&](size_t begin, int rank) { return clip(begin + rank * width, width); };
-    for (size_t begin = 0;; begin += chunk) {
-      const bool last = begin >= bytes_;
-      if (in_place_ && last) {
-        exchange_.release_tensors();
-      } else {
-        step([&](Slot& slot) {
-          if (in_place_) return;
-          for_each_peer([&](int peer) { pack(share(begin, peer), 0, slot.data + peer * width); });
-        });
+    const size_t width = std::min(even_share(), lane_width()), chunk = width * size_;
+    for (size_t begin = 0; begin < bytes_; begin += chunk) {
+      const auto share = [&](int rank) { return clip(begin + rank * width, width); };
+      const Range own = share(rank_);
+      if (!in_place_) {
+        step([&] { for_each_peer([&](int peer) { pack(share(peer), 0, exchange_.lane(peer)); }); });
       }
-      if (begin > 0) {
-        for_each_peer([&](int peer) {
-          unpack(share(begin - chunk, peer), 0, exchange_.inbox(peer).data + kChunkBytes);
-        });
-      }
-      if (last) return;
-      const Range own = share(begin, rank_);
       for_each_peer([&](int peer) {
-        sources_[peer] =
-            in_place_ ? inputs_[peer] + own.begin : exchange_.inbox(peer).data + rank_ * width;
+        sources_[peer] = in_place_ ? inputs_[peer] + own.begin : exchange_.lane(peer);
       });
-      reduce(own, 0, size_ > 1 ? exchange_.outbox().data + kChunkBytes : nullptr);
+      std::byte* const result = exchange_.lane(next_rank());
+      reduce(own, 0, result);
+      for_each_peer([&](int peer) {
+        if (peer != next_rank()) std::memcpy(exchange_.lane(peer), result, own.end - own.begin);
+      });
+      in_place_&& begin + chunk >= bytes_ ? exchange_.release_tensors() : exchange_.step();
+      for_each_peer([&](int peer) { unpack(share(peer), 0, exchange_.lane(peer)); });
     }
   }
 
@@ -120,10 +128,9 @@ class Runner {
     for (size_t begin = own.begin; begin < own.end; begin += width) {
       const Range range = {begin, std::min(begin + width, own.end)};
       for_each_peer([&](int peer) { sources_[peer] = inputs_[peer] + begin; });
-      const int next = (rank_ + 1) % size_;
-      reduce(range, 0, outputs_[next] + begin);
+      reduce(range, 0, outputs_[next_rank()] + begin);
       for_each_peer([&](int peer) {
-        if (peer == next) return;
+        if (peer == next_rank()) return;
         std::memcpy(outputs_[peer] + begin, outputs_[rank_] + begin, range.end - begin);
       });
     }
@@ -176,14 +183,14 @@ class Runner {
   template <class Fill>
   void step(Fill fill) {
     const bool first = !exchange_.opened();
-    fill(exchange_.outbox());
+    fill();
     exchange_.step();
     if (!first || bytes_ < kInPlaceFromBytes) return;
     bool offered = false;
     for_each_peer([&](int peer) { offered |= exchange_.inbox(peer).offers_addresses; });
     if (!offered) return;
     // Only some inputs are symmetric. Those ranks now send data, so the rest send theirs again.
-    fill(exchange_.outbox());
+    fill();
     exchange_.step();
   }
 
@@ -212,9 +219,23 @@ class Runner {
   }
 
   void unpack(Range range, int block, const std::byte* from) const {
-    plan_.for_each_piece(range, [&](const Piece& piece) {
-      piece.leaf.output.write(block, piece.in_leaf, piece.bytes, from + piece.in_range);
-    });
+    plan_.for_each_piece(range,
+                         [&](const Piece& piece) { write(piece, block, from + piece.in_range); });
+  }
+
+  void write(const Piece& piece, int block, const std::byte* from) const {
+    const Blocks& output = piece.leaf.output;
+    if (!streams(piece)) return output.write(block, piece.in_leaf, piece.bytes, from);
+    vector_path().stream(output.start(block) + piece.in_leaf, from, piece.bytes);
+  }
+
+  // An output that cannot stay in the cache is best written around it, which saves reading it
+  // first. In place it has just been read anyway.
+  bool streams(const Piece& piece) const {
+    const Blocks &input = piece.leaf.input, &output = piece.leaf.output;
+    if (!outgrows_cache_ || !output.contiguous() || piece.bytes < kStreamedPieceBytes) return false;
+    return call_.collective == Collective::kBroadcast || input.count() != output.count() ||
+           input.start(0) != output.start(0);
   }
 
   // This rank's input for a piece, as adjacent bytes.
@@ -229,7 +250,7 @@ class Runner {
     plan_.for_each_piece(range, [&](const Piece& piece) {
       const Leaf& leaf = piece.leaf;
       if (leaf.input.start(from_block) == leaf.output.start(to_block)) return;
-      leaf.output.write(to_block, piece.in_leaf, piece.bytes, own_input(piece, from_block));
+      write(piece, to_block, own_input(piece, from_block));
     });
   }
 
@@ -240,9 +261,10 @@ class Runner {
       for_each_peer([&](int peer) { terms[peer] = sources_[peer] + piece.in_range; });
       terms[rank_] = own_input(piece, block);
       const Blocks& output = piece.leaf.output;
-      std::byte* to = output.contiguous() ? output.start(0) + piece.in_leaf : exchange_.scratch();
+      const bool direct = output.contiguous() && !streams(piece);
+      std::byte* to = direct ? output.start(0) + piece.in_leaf : exchange_.scratch();
       piece.leaf.reduce(to, copy ? copy + piece.in_range : nullptr, terms, size_, piece.bytes);
-      if (!output.contiguous()) output.write(0, piece.in_leaf, piece.bytes, to);
+      if (!direct) write(piece, 0, to);
     });
   }
 
@@ -265,13 +287,15 @@ class Runner {
     return {std::min(begin, bytes_), std::min(begin + bytes, bytes_)};
   }
   size_t even_share() const { return round_up((bytes_ + size_ - 1) / size_, kCacheLine); }
-  static size_t chunk_share(int ways) { return kChunkBytes / ways / kCacheLine * kCacheLine; }
+  size_t lane_width() const { return std::min(exchange_.lane_bytes(), kChunkBytes); }
+  int next_rank() const { return rank_ + 1 < size_ ? rank_ + 1 : 0; }
 
   Exchange exchange_;
   const Plan& plan_;
   const Call& call_;
   const int rank_, size_;
   const size_t bytes_;
+  const bool outgrows_cache_;  // The output would fill half of this rank's share.
   bool in_place_ = false, outputs_in_place_ = false;  // Every rank's is symmetric.
   const std::byte* inputs_[kMaxRanks];
   std::byte* outputs_[kMaxRanks];

@@ -1,5 +1,6 @@
 #include "communicator.h"
 
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -22,6 +23,7 @@ Communicator::Communicator(int fd, Options options)
       rank_(options.rank),
       size_(static_cast<int>(options.names.size())),
       crowded_(options.crowded),
+      lane_bytes_(kLanesBytes / std::max(size_, 2) / 128 * 128),
       timeout_(options.timeout),
       mapping_(fd, file_bytes(size_)),
       header_(reinterpret_cast<Header*>(mapping_.data())),
@@ -127,7 +129,7 @@ void Exchange::wait_for_peers(int missing) {
   Pace pace(caller_, group_.timeout(), group_.crowded_);
   try {
     while ((missing = first_missing(missing)) < group_.size_) {
-      if (pace.stay_awake()) continue;
+      if (pace.stay_awake([&] { return shares_cpu_with(missing); })) continue;
       const uint32_t armed = bell.arm();
       fail_if_hopeless(pace);
       if (first_missing(missing) == group_.size_) break;
@@ -145,6 +147,13 @@ void Exchange::wait_for_peers(int missing) {
                       {name}));
     throw;
   }
+}
+
+bool Exchange::shares_cpu_with(int peer) const {
+  std::atomic<int>& own = group_.ranks_[group_.rank_].waited_on;
+  const int cpu = sched_getcpu() + 1;
+  if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
+  return group_.ranks_[peer].waited_on.load(std::memory_order_relaxed) == cpu;
 }
 
 // Each cause is seen first and the posts after it: a peer may finish this step and then go.

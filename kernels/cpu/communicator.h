@@ -8,6 +8,10 @@
 //   3. waits for all   acquire loads, until every peer has posted n
 //   4. reads any slot  no peer can refill it until this rank has posted step n + 1
 //
+// Data that has one reader goes by lane instead. Two ranks share two lanes and swap them at each
+// step, so a rank writes to the lines that it has just read. That moves each cache line between
+// cores once, where a slot moves it to the reader and then has to take it back.
+//
 // The first step of a call also carries its signature. Every rank compares them all before it
 // writes to any tensor, so they all find a mismatch together and stay in step.
 #pragma once
@@ -33,7 +37,7 @@ inline constexpr const char* kBusyMessage =
 
 struct Slot {
   static constexpr size_t kInlineBytes = 48;
-  static constexpr size_t kBytes = 256 * 1024;
+  static constexpr size_t kBytes = 128 * 1024;
 
   // One cache line, so that a tiny message arrives with its flag.
   alignas(128) std::atomic<uint32_t> step;
@@ -68,6 +72,10 @@ class Communicator {
   const Roster& roster() const { return roster_; }
   std::vector<std::string> recent_calls(int rank) const { return ranks_[rank].recorder.recent(); }
 
+  // Zeroed bytes for each rank's point-to-point inbox. No page is touched until it is used.
+  static constexpr size_t kMailboxBytes = 520 * 1024;
+  std::byte* mailbox_area(int rank) const { return ranks_[rank].mailbox; }
+
   // Any thread may call these five, during a call too.
 
   // Makes `error` the group's fault unless it has one, and wakes every rank.
@@ -82,6 +90,9 @@ class Communicator {
  private:
   friend class Exchange;
 
+  static constexpr size_t kLanesBytes = 256 * 1024;
+  static_assert(kLanesBytes / kMaxRanks >= 128);
+
   struct Descriptor {
     int fd;
     ~Descriptor();
@@ -92,14 +103,19 @@ class Communicator {
   };
   struct RankArea {
     Slot slots[2];
+    alignas(128) std::byte lanes[kLanesBytes];
     Recorder recorder;
     // The step at which the rank gave up in mid-call, or zero.
     alignas(128) std::atomic<uint64_t> abandoned_at;
+    // One more than the CPU on which the rank last had to wait, or zero.
+    std::atomic<int> waited_on;
+    alignas(128) std::byte mailbox[kMailboxBytes];
   };
 
   Descriptor file_;
   int rank_, size_;
   bool crowded_;
+  size_t lane_bytes_;
   std::atomic<Seconds> timeout_;
   Mapping mapping_;
   Header* header_;
@@ -121,6 +137,13 @@ class Exchange {
   // This rank's slot for the next step, and any rank's for the last one.
   Slot& outbox() const { return group_.ranks_[group_.rank_].slots[(group_.step_ + 1) % 2]; }
   Slot& inbox(int rank) const { return group_.ranks_[rank].slots[group_.step_ % 2]; }
+  // Holds what `peer` sent in the last step, and takes what it will get in the next.
+  std::byte* lane(int peer) const {
+    const bool swapped = group_.step_ % 2;
+    return group_.ranks_[swapped ? peer : group_.rank_].lanes +
+           (swapped ? group_.rank_ : peer) * group_.lane_bytes_;
+  }
+  size_t lane_bytes() const { return group_.lane_bytes_; }
   // Slot::kBytes of this rank's own.
   std::byte* scratch() const { return group_.scratch_.get(); }
   bool opened() const { return opened_; }
@@ -134,6 +157,7 @@ class Exchange {
   void meet();
   int first_missing(int from) const;
   void wait_for_peers(int missing);
+  bool shares_cpu_with(int peer) const;
   void fail_if_hopeless(const Pace& pace);
   Error timeout_error() const;
   [[noreturn]] void throw_mismatch();

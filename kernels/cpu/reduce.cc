@@ -9,13 +9,16 @@ namespace jtcoll {
 // reduce_kernels.cc is compiled once for each of these namespaces.
 namespace avx512 {
 ReduceFn find(DType, Op);
-}
+void stream(std::byte*, const std::byte*, size_t);
+}  // namespace avx512
 namespace avx2 {
 ReduceFn find(DType, Op);
-}
+void stream(std::byte*, const std::byte*, size_t);
+}  // namespace avx2
 namespace portable {
 ReduceFn find(DType, Op);
-}
+void stream(std::byte*, const std::byte*, size_t);
+}  // namespace portable
 
 namespace {
 
@@ -47,10 +50,10 @@ void set_float_mode(uint64_t) {}
 
 const VectorPath kVectorPaths[] = {
 #if defined(__x86_64__)
-    {"avx512", has_avx512, avx512::find},
-    {"avx2", has_avx2, avx2::find},
+    {"avx512", has_avx512, avx512::find, avx512::stream},
+    {"avx2", has_avx2, avx2::find, avx2::stream},
 #endif
-    {"portable", [] { return true; }, portable::find},
+    {"portable", [] { return true; }, portable::find, portable::stream},
     {},
 };
 

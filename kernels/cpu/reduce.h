@@ -17,11 +17,15 @@ inline constexpr const char* kOpNames[] = {"sum", "mean", "prod", "min", "max", 
 using ReduceFn = void (*)(std::byte* out, std::byte* copy, const std::byte* const* sources,
                           int count, size_t bytes);
 
+// A memcpy that leaves its destination out of the caches, where the CPU can.
+using StreamFn = void (*)(std::byte* to, const std::byte* from, size_t bytes);
+
 // Every path gives the same bits, apart from the payload of a NaN.
 struct VectorPath {
   const char* name;
   bool (*runs_here)();
   ReduceFn (*find)(DType, Op);  // Null where the op means nothing for the dtype.
+  StreamFn stream;
 };
 
 // The paths of this build, widest first, ended by one whose name is null.

@@ -14,10 +14,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Longer than a peer takes over one chunk, so that ranks in step make no system calls.
-constexpr Seconds kSpinFor = 50us;
-// A few times the cost of sleeping and being woken.
-constexpr Seconds kYieldUntil = 300us;
+// A few times the cost of sleeping and being woken, so that one sleep does not cause the next.
+constexpr Seconds kSpinFor = 200us;
+// A yield is cheaper than a sleep, but does nothing for a rank in another session or cgroup.
+constexpr int kMostYields = 8;
 constexpr Seconds kLongestNap = 50ms;
 
 }  // namespace
@@ -32,18 +32,15 @@ void futex_wake(const void* word) {
   syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
-bool Pace::check_clock() {
+bool Pace::keep_going(bool in_the_way) {
   const Clock::time_point now = Clock::now();
   if (start_ == Clock::time_point()) {
     start_ = now;
     caller_.let_others_run();
   }
-  if (now - start_ >= kYieldUntil) return false;
-  if (spun_ && now - start_ < kSpinFor) {
-    spins_ = kSpinsBetweenClockReads;
-  } else {
-    sched_yield();
-  }
+  if (crowded_) return yields_++ < kMostYields && sched_yield() == 0;
+  if (in_the_way || now - start_ >= kSpinFor) return false;
+  spins_ = kSpinsAtOnce;
   return true;
 }
 

@@ -1,4 +1,4 @@
-// Waiting on shared memory: spin briefly, then yield, then sleep.
+// Waiting on shared memory: spin or yield briefly, then sleep.
 #pragma once
 
 #include <atomic>
@@ -60,19 +60,23 @@ class Pace {
  public:
   // `crowded` says that ranks outnumber CPUs, so that spinning would hold up the awaited rank.
   Pace(Caller& caller, Seconds timeout, bool crowded)
-      : caller_(caller), timeout_(timeout), spins_(crowded ? 0 : kSpinsBetweenClockReads) {}
+      : caller_(caller), timeout_(timeout), crowded_(crowded), spins_(crowded ? 0 : kSpinsAtOnce) {}
 
-  // Lets a moment pass. Returns false once it is time to sleep instead.
-  bool stay_awake() {
-    if (spins_ == 0) return check_clock();
+  // Lets a moment pass. Returns false once it is time to sleep instead, which is at once if
+  // `in_the_way()` says that the awaited rank needs this very CPU.
+  template <class InTheWay>
+  bool stay_awake(InTheWay in_the_way) {
+    if (spins_ == 0) return keep_going(!crowded_ && in_the_way());
     --spins_;
-    spun_ = true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
     asm volatile("isb");
 #endif
     return true;
+  }
+  bool stay_awake() {
+    return stay_awake([] { return false; });
   }
   bool expired() const { return Clock::now() - start_ >= timeout_; }
   // Whether it has outlasted a nap.
@@ -81,14 +85,15 @@ class Pace {
   Seconds nap() const;
 
  private:
-  static constexpr int kSpinsBetweenClockReads = 32;
+  static constexpr int kSpinsAtOnce = 32;
 
-  bool check_clock();
+  bool keep_going(bool in_the_way);
 
   Caller& caller_;
   Seconds timeout_;
+  bool crowded_;
   int spins_;
-  bool spun_ = false;
+  int yields_ = 0;
   Clock::time_point start_;
 };
 

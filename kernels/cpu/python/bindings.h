@@ -51,8 +51,8 @@ std::vector<Tensor> view_all(nb::handle sequence, bool any_device = false);
 // Tells autograd that the tensors of a tuple or list were written.
 void mark_written(nb::handle tensors);
 
-// A new row-major tensor with the dtype of `like`.
-nb::object new_tensor(nb::handle like, std::span<const int64_t> shape);
+// A new row-major tensor for the result of `input`, of which `view` is the view.
+nb::object new_result(const Call& call, nb::handle input, const Tensor& view, int size);
 
 // A Call made from Python's, with what it points to. `outputs` may be None.
 class OwnedCall {

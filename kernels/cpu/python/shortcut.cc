@@ -9,58 +9,59 @@ namespace jtcoll::python {
 namespace {
 
 PyObject* communicator_attribute;
+nb::handle communicator_type;
 PyObject* op_names[std::size(kOpNames)];
 
 bool read_op(PyObject* name, Op& op) {
   if (!PyUnicode_CheckExact(name)) return false;
-  for (size_t i = 0; i < std::size(op_names); ++i) {
-    if (name != op_names[i] && PyUnicode_Compare(name, op_names[i]) != 0) continue;
-    op = Op(i);
-    return true;
+  PyObject** found = std::ranges::find(op_names, name);
+  if (found == std::end(op_names)) {
+    found =
+        std::ranges::find_if(op_names, [&](auto* n) { return PyUnicode_Compare(name, n) == 0; });
   }
-  return false;
+  op = Op(found - op_names);
+  return found != std::end(op_names);
 }
 
 bool read_int(PyObject* object, int& value) {
-  return PyLong_CheckExact(object) && nb::try_cast(nb::handle(object), value);
+  if (!PyLong_CheckExact(object)) return false;
+  int overflow;
+  const long wide = PyLong_AsLongAndOverflow(object, &overflow);
+  value = static_cast<int>(wide);
+  return !overflow && wide == value;
 }
 
-bool is_sequence(nb::handle object) {
-  return PyList_CheckExact(object.ptr()) || PyTuple_CheckExact(object.ptr());
-}
-
-bool view_into(const nb::tuple& objects, std::vector<Tensor>& views) {
-  for (const nb::handle object : objects) {
-    const std::optional<Tensor> view = try_view(object);
+bool view_into(std::span<Tensor> views, PyObject* const* objects) {
+  for (size_t i = 0; i < views.size(); ++i) {
+    const std::optional<Tensor> view = try_view(objects[i]);
     if (!view) return false;
-    views.push_back(*view);
+    views[i] = *view;
   }
   return true;
 }
 
-// Returns the outputs, or nothing to decline. The tuples keep the tensors alive, whatever other
-// threads do to the user's lists.
-std::optional<nb::tuple> attempt(Communicator& communicator, Call call, const nb::tuple& inputs,
-                                 std::optional<nb::tuple> outputs) {
-  const size_t count = inputs.size();
-  const bool given = outputs.has_value(), in_place = given && outputs->is(inputs);
-  std::vector<Tensor> views;
-  views.reserve(2 * count);
+PyObject* const* items(const nb::object& tuple) { return PySequence_Fast_ITEMS(tuple.ptr()); }
+
+// Runs the call on `x` and `out`, which is null or as long. `views` has room for both. Returns a
+// tuple of the outputs, or null to decline.
+nb::object attempt(Communicator& communicator, Call& call, PyObject* const* x, PyObject* const* out,
+                   std::span<Tensor> views) {
+  const size_t count = views.size() / 2;
+  const std::span<Tensor> inputs = views.first(count);
+  if (!view_into(inputs, x)) return {};
+  nb::object results = nb::steal(PyTuple_New(count));
+  if (!results) throw nb::python_error();
   std::optional<Plan> plan;
   try {
-    if (!view_into(inputs, views)) return {};
-    if (!given) {
-      nb::list made;
-      std::vector<int64_t> shape;
-      for (size_t i = 0; i < count; ++i) {
-        result_shape(call, views[i], communicator.size(), shape);
-        made.append(new_tensor(inputs[i], shape));
-      }
-      outputs = nb::tuple(made);
+    for (size_t i = 0; i < count; ++i) {
+      nb::object result =
+          out ? nb::borrow(out[i]) : new_result(call, x[i], inputs[i], communicator.size());
+      PyTuple_SET_ITEM(results.ptr(), i, result.release().ptr());
     }
-    if (!in_place && !view_into(*outputs, views)) return {};
-    call.inputs = std::span(views).first(count);
-    call.outputs = std::span(views).subspan(in_place ? 0 : count);
+    const bool in_place = std::equal(x, x + count, items(results));
+    if (!in_place && !view_into(views.last(count), items(results))) return {};
+    call.inputs = inputs;
+    call.outputs = in_place ? inputs : views.last(count);
     plan.emplace(call, communicator.rank(), communicator.size());
   } catch (const Error&) {
     return {};
@@ -69,48 +70,57 @@ std::optional<nb::tuple> attempt(Communicator& communicator, Call call, const nb
     PythonCaller caller;
     run(communicator, *plan, caller);
   }
-  if (given && count > 0) mark_written(*outputs);
-  return outputs;
+  if (out && count > 0) mark_written(results);
+  return results;
+}
+
+nb::object on_tensor(Communicator& communicator, Call& call, PyObject* x, PyObject* out) {
+  Tensor views[2];
+  const nb::object results =
+      attempt(communicator, call, &x, out == Py_None ? nullptr : &out, views);
+  return results ? nb::borrow(items(results)[0]) : nb::none();
+}
+
+nb::object on_sequence(Communicator& communicator, Call& call, nb::handle x, nb::handle out) {
+  if (!out.is_none() && !(out.type().is(x.type()) && nb::len(out) == nb::len(x))) return nb::none();
+  // These keep the tensors alive, whatever other threads do to the user's lists.
+  const nb::tuple inputs(x), outputs(out.is_none() || out.is(x) ? nb::handle(inputs) : out);
+  std::vector<Tensor> views(2 * inputs.size());
+  const nb::object results =
+      attempt(communicator, call, items(inputs), out.is_none() ? nullptr : items(outputs), views);
+  if (!results) return nb::none();
+  if (!out.is_none()) return nb::borrow(out);
+  return PyList_CheckExact(x.ptr()) ? nb::list(results) : results;
 }
 
 nb::object shortcut(nb::handle group, int collective, nb::handle x, nb::handle out, nb::handle op,
                     nb::handle root, nb::handle split_axis, nb::handle concat_axis) {
   const nb::object holder = nb::getattr(group, communicator_attribute, nb::none());
-  Communicator* communicator;
   Call call = {.collective = Collective(collective)};
-  if (holder.is_none() || !nb::try_cast(holder, communicator) || !read_op(op.ptr(), call.op) ||
+  if (!holder.type().is(communicator_type) || !read_op(op.ptr(), call.op) ||
       !read_int(root.ptr(), call.root) || !read_int(split_axis.ptr(), call.split_axis) ||
       !read_int(concat_axis.ptr(), call.concat_axis)) {
     return nb::none();
   }
+  Communicator& communicator = *nb::inst_ptr<Communicator>(holder);
   if (call.collective == Collective::kBarrier) {
     {
       PythonCaller caller;
-      agree(*communicator, call, caller);
+      agree(communicator, call, caller);
     }
     return nb::bool_(true);
   }
-
-  const bool many = is_sequence(x);
-  if (many && !out.is_none() && !out.type().is(x.type())) return nb::none();
-  const auto leaves = [&](nb::handle tree) {
-    return many ? nb::tuple(tree) : nb::make_tuple(tree);
-  };
-  const nb::tuple inputs = leaves(x);
-  std::optional<nb::tuple> outputs;
-  if (!out.is_none()) outputs = out.is(x) ? inputs : leaves(out);
-
-  outputs = attempt(*communicator, call, inputs, std::move(outputs));
-  if (!outputs) return nb::none();
-  if (!out.is_none()) return nb::borrow(out);
-  if (!many) return (*outputs)[0];
-  return PyList_CheckExact(x.ptr()) ? nb::object(nb::list(*outputs)) : nb::object(*outputs);
+  if (PyList_CheckExact(x.ptr()) || PyTuple_CheckExact(x.ptr())) {
+    return on_sequence(communicator, call, x, out);
+  }
+  return on_tensor(communicator, call, x.ptr(), out.ptr());
 }
 
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
   communicator_attribute = PyUnicode_InternFromString("_shortcut");
+  communicator_type = nb::type<Communicator>();
   for (size_t i = 0; i < std::size(kOpNames); ++i) {
     op_names[i] = PyUnicode_InternFromString(kOpNames[i]);
   }

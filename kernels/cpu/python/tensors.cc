@@ -18,7 +18,7 @@ using namespace nb::literals;
 
 // Set once by use_torch, and never released.
 struct {
-  nb::handle tensor_type, parameter_type, increment_version;
+  nb::handle tensor_type, parameter_type, increment_version, empty_like;
   nb::handle requires_grad, is_neg, is_conj, new_empty;  // Descriptors, to spare the look-up.
   DLPackDLTensorFromPyObjectNoSync read;
 } torch;
@@ -40,6 +40,7 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
   torch.is_neg = keep("is_neg");
   torch.is_conj = keep("is_conj");
   torch.new_empty = keep("new_empty");
+  torch.empty_like = nb::getattr(nb::module_::import_("torch"), "empty_like").release();
   torch.tensor_type = tensor_type.release();
   torch.parameter_type = parameter_type.release();
   torch.increment_version = increment_version.release();
@@ -151,13 +152,19 @@ std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
 
 void mark_written(nb::handle tensors) { torch.increment_version(tensors); }
 
-nb::object new_tensor(nb::handle like, std::span<const int64_t> shape) {
+nb::object new_result(const Call& call, nb::handle input, const Tensor& view, int size) {
+  std::vector<int64_t> shape;
+  result_shape(call, view, size, shape);
+  // It takes half the time, but keeps the input's order of dimensions.
+  if (std::ranges::equal(shape, view.shape) && Blocks(view, 0, 1).packed()) {
+    return torch.empty_like(input);
+  }
   const nb::object lengths = nb::steal(PyTuple_New(shape.size()));
   if (!lengths) throw nb::python_error();
   for (size_t i = 0; i < shape.size(); ++i) {
     PyTuple_SetItem(lengths.ptr(), i, nb::int_(shape[i]).release().ptr());
   }
-  return torch.new_empty(like, lengths);
+  return torch.new_empty(input, lengths);
 }
 
 OwnedCall::OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, bool any_device)
