@@ -12,6 +12,7 @@ from collections.abc import Sequence
 _COMMANDS = {
     "run": "Run a Python program on several ranks.",
     "bench": "Time the collectives over a range of sizes.",
+    "doctor": "Say what works on this machine, and why the rest does not.",
 }
 
 
