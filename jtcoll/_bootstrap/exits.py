@@ -30,6 +30,8 @@ class _Process:
     # The main thread's outermost frame, which afterwards shows whether the program ran to its end.
     program: FrameType | None
     rank: int = 0
+    # How long a finished rank waits for the others to finish.
+    patience: float = DEFAULT_SECONDS
     lifeline: Lifeline | None = None
     # The status last given to sys.exit in the main thread.
     requested: int = 0
@@ -73,7 +75,7 @@ def connect(call: RollCall) -> None:
     """Ties this rank's end to the others'. Collective, and does nothing the second time."""
     process = _current()
     if process is not None and process.lifeline is None and len(call.cards) > 1:
-        process.rank = call.rank
+        process.rank, process.patience = call.rank, max(call.timeout, DEFAULT_SECONDS)
         process.lifeline = Lifeline.connect(call, functools.partial(_end_soon, process))
 
 
@@ -129,7 +131,7 @@ def _at_exit() -> None:
     try:
         if process.status is None:
             process.shutdown()
-            together = process.lifeline is None or process.lifeline.finish(DEFAULT_SECONDS)
+            together = process.lifeline is None or process.lifeline.finish(process.patience)
     except BaseException as error:
         # Python would show this and still exit with status 0.
         traceback.print_exception(error)

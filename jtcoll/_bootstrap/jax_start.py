@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterator
 
 import torch.distributed as dist
 
@@ -45,6 +46,7 @@ def start(store: dist.Store, rank: int, size: int, towards: str, timeout: float)
         if "JAX_ENABLE_PREEMPTION_SERVICE" not in os.environ:
             jax.config.update("jax_enable_preemption_service", False)  # It swallows SIGTERM.
         jax_runtime.bind_cpu_collectives(address)
+        stack.enter_context(_without_proxies())
         jax.distributed.initialize(
             coordinator,
             size,
@@ -54,3 +56,13 @@ def start(store: dist.Store, rank: int, size: int, towards: str, timeout: float)
             initialization_timeout=max(math.ceil(timeout), _LEAST_SECONDS),
             coordinator_bind_address=coordinator if call.on_one_host else f"[::]:{port}",
         )
+
+
+@contextlib.contextmanager
+def _without_proxies() -> Iterator[None]:
+    """gRPC would send even loopback through a web proxy, and the ranks have met directly."""
+    hidden = {name: os.environ.pop(name) for name in list(os.environ) if "_proxy" in name.lower()}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

@@ -104,6 +104,8 @@ def check_backend(backend: str | None, ranks_here: int = 1) -> str:
 def _init(backend: str | None, timeout: Timeout) -> _group.Group:
     name, seconds = check_backend(backend), to_seconds(timeout)
     _check_not_forked()
+    if _session.world is not None and _session.world not in _group._live:
+        shutdown()  # The user has closed it.
     if _session.world is not None:
         if backend is not None and name != _session.world.backend:
             raise ValueError(

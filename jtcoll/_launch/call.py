@@ -60,7 +60,7 @@ def spawn(
     seconds = to_seconds(timeout)
     _bootstrap.check_backend(backend, nproc_per_node)
     context = Context.capture()
-    run = functools.partial(_call, _pack_call(fn, args, kwargs, context))
+    run = functools.partial(_call, _pack_call(fn, args, kwargs, context), layout)
 
     with Job(layout) as job:
         try:
@@ -102,11 +102,11 @@ def _pack_call(
         ) from error
 
 
-def _call(packed: bytes, channel: Connection) -> None:
+def _call(packed: bytes, layout: Layout, channel: Connection) -> None:
     from jtcoll._group import world
 
     fn, args, kwargs = _unpack(packed)
-    channel.send(_pack(fn(world().local_rank, *args, **kwargs)))
+    channel.send(_pack(fn(layout.ranks.index(world().rank), *args, **kwargs)))
 
 
 def _pack(value: object) -> bytes:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import pickle
+import signal
 import time
 import traceback
 from collections.abc import Sequence
@@ -39,7 +40,10 @@ class Failure:
 
     @classmethod
     def of_exit(cls, rank: int, status: int) -> Self:
-        return cls(rank, _blame.describe_exit(status))
+        # News of a death can come after the errors that it caused. Only an abort is itself a
+        # usual effect: it is how JAX and gloo answer a lost peer.
+        when = time.monotonic() if status == -signal.SIGABRT else 0.0
+        return cls(rank, _blame.describe_exit(status), when=when)
 
     def exception(self) -> Exception | None:
         """Returns the rank's own exception, if it can be rebuilt and is safe to raise here."""

@@ -17,13 +17,15 @@ from typing import Any, Self
 from jtcoll import _network
 from jtcoll._launch import keepers
 from jtcoll._launch.layout import Layout
-from jtcoll._launch.output import PATIENCE_SECONDS, Relay
+from jtcoll._launch.output import Relay
 from jtcoll.errors import JtcollError
 
 # After a failure, how long the other ranks get to end by themselves, and then after SIGTERM.
 SETTLE_SECONDS = 1.0
 _TERMINATE_SECONDS = 3.0
 _KILL_SECONDS = 5.0
+# A condition may also come true in a signal handler, which wakes nothing.
+_POLL_SECONDS = 0.1
 
 STACK_SIGNAL = signal.SIGRTMAX - 1
 
@@ -87,7 +89,7 @@ class Job:
             left = deadline - time.monotonic()
             if left <= 0:
                 return False
-            for key, _ in self._selector.select(min(left, PATIENCE_SECONDS)):
+            for key, _ in self._selector.select(min(left, _POLL_SECONDS)):
                 if key.fd in self._selector.get_map():
                     key.data()
             for process in self.processes:

@@ -8,7 +8,7 @@ import sys
 import time
 
 # An unfinished line, such as a prompt, is shown once it has waited this long.
-PATIENCE_SECONDS = 0.5
+_PATIENCE_SECONDS = 0.5
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)")
 
 # By stream name, the relay whose line is unfinished there.
@@ -44,7 +44,7 @@ class Relay:
         self._write(_LINE.findall(text, 0, end))
 
     def show_stale(self) -> None:
-        if self._held and time.monotonic() - self._held_since > PATIENCE_SECONDS:
+        if self._held and time.monotonic() - self._held_since > _PATIENCE_SECONDS:
             self._write([self._held])
             self._held = ""
 

@@ -59,8 +59,9 @@ def _set_up(request: RunTest, world: _group.Group, fixtures: contextlib.ExitStac
     test_class.world_size = world.size
     flags.FLAGS(["rank", *request.flags], known_only=True)
     # create_tempdir() empties its directory, so the ranks cannot share one.
-    if not flags.FLAGS.test_tmpdir.endswith(f"/rank{world.rank}"):
-        flags.FLAGS.test_tmpdir = os.path.join(flags.FLAGS.test_tmpdir, f"rank{world.rank}")
+    folder = flags.FLAGS["test_tmpdir"]
+    if not folder.value.endswith(f"/rank{world.rank}"):
+        folder.value = os.path.join(folder.value, f"rank{world.rank}")
     with contextlib.ExitStack() as stack:
         stack.callback(unittest.doModuleCleanups)
         getattr(module, "setUpModule", lambda: None)()
@@ -93,7 +94,7 @@ def _import(name: str, file: str | None) -> ModuleType:
 
 
 def _properties_of(test: Any) -> dict[str, str]:
-    recorded = getattr(test, "get_recorded_properties", dict)()
+    recorded: dict[str, Any] = getattr(test, "get_recorded_properties", dict)()
     return {name: str(value) for name, value in recorded.items()}
 
 
@@ -118,6 +119,9 @@ class _Result(unittest.TestResult):
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
         _, error, trace = err
+        if "pytest" in sys.modules and isinstance(error, sys.modules["pytest"].skip.Exception):
+            self.skip_reason = str(error)
+            return
         while trace.tb_next is not None and "__unittest" in trace.tb_frame.f_globals:
             trace = trace.tb_next
         self._fail(error.with_traceback(trace))

@@ -44,6 +44,8 @@ class BridgeTest(parameterized.TestCase):
             assert not dist.is_initialized() and "RANK" not in os.environ
             assert os.environ["MASTER_PORT"] == "1"
             check_world(jtcoll.init_from_jax(backend="gloo"), 0, 1)
+            jtcoll.world().close()
+            check_world(jtcoll.init_from_jax(), 0, 1)
         """
         ended = run(script, [{"MASTER_PORT": "1"}])
         assert_statuses(self, ended, [0])
@@ -78,7 +80,9 @@ class BridgeTest(parameterized.TestCase):
                 assert set(listening_addresses()) == {"127.0.0.1"}, listening_addresses()
                 jtcoll.shutdown()
         """
-        ended = run(script, torch_style(self, 2))
+        # Nothing listens at the proxy's port, so a rank that went through it would never start.
+        proxy = {"http_proxy": f"http://127.0.0.1:{torch_style(self, 1)[0]['MASTER_PORT']}"}
+        ended = run(script, [env | proxy for env in torch_style(self, 2)])
         assert_statuses(self, ended, [0, 0])
 
     def test_export_env_lets_the_caller_start_torch_again_and_again(self):

@@ -76,6 +76,11 @@ class Failures(testing.MultiProcessTestCase):
     def test_in_tear_down(self):
         pass
 
+    def test_skipped_through_pytest(self):
+        import pytest
+
+        pytest.skip("its own way")
+
     @unittest.expectedFailure
     def test_known_to_fail(self):
         self.assertEqual(rank(), 0)

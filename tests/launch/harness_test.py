@@ -49,7 +49,7 @@ class HarnessTest(absltest.TestCase):
             self.assertRegex(run.failed[name], pattern)
         self.assertCountEqual(run.passed, ["test_passes_after_all_that"])
         self.assertLen(run.expectedFailures, 1)
-        self.assertEmpty(run.skipped)
+        self.assertEqual(run.reasons, {"test_skipped_through_pytest": "its own way"})
 
     def test_a_hang_shows_every_rank(self):
         with mock.patch.object(samples.Hangs, "world_size", 3, create=True):

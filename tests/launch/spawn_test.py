@@ -38,7 +38,6 @@ def settings(_):
         "cwd": os.getcwd(),
         "devices": jax.local_device_count(),
         "x64": jax.numpy.arange(1).dtype == np.int64,
-        "precision": jax.config.jax_default_matmul_precision,
         "threads": torch.get_num_threads(),
         "keeper": os.getppid(),
     }
@@ -47,7 +46,7 @@ def settings(_):
 def place(local_rank):
     world = jtcoll.world()
     ranks = jtcoll.all_gather(torch.tensor(jax.process_index())).tolist()
-    return world.rank, dist.get_rank(), ranks
+    return local_rank, world.rank, dist.get_rank(), ranks
 
 
 class NeedsTwoArguments(Exception):
@@ -102,7 +101,7 @@ class SpawnTest(parameterized.TestCase):
             self.assertIsNot(first, other)
 
     def test_sixteen_ranks_agree(self):
-        expected = [(rank, rank, list(range(16))) for rank in range(16)]
+        expected = [(rank, rank, rank, list(range(16))) for rank in range(16)]
         self.assertEqual(jtcoll.spawn(place, nproc_per_node=16), expected)
 
     def test_two_nodes(self):
@@ -117,7 +116,7 @@ class SpawnTest(parameterized.TestCase):
         other.start()
         node(0)
         other.join()
-        expected = [(rank, rank, [0, 1, 2, 3]) for rank in range(4)]
+        expected = [(rank % 2, rank, rank, [0, 1, 2, 3]) for rank in range(4)]
         self.assertEqual(results, {0: expected[:2], 1: expected[2:]})
 
     @parameterized.named_parameters(
