@@ -16,7 +16,16 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from jtcoll import testing, to_device_mesh, to_jax, to_jax_mesh, to_torch
+from jtcoll import (
+    barrier,
+    peer_view,
+    symmetric_empty,
+    testing,
+    to_device_mesh,
+    to_jax,
+    to_jax_mesh,
+    to_torch,
+)
 from jtcoll._compat import dtensor as compat
 
 VALUES = np.arange(8 * 12, dtype=np.float32).reshape(8, 12)
@@ -108,7 +117,7 @@ class ShardedTest(testing.MultiProcessTestCase):
             self.assertIs(device_mesh.get_group("ab"), flat.get_group())
             # Torch now gathers over the flattened group.
             self.check_round_trip(mesh, P(("a", "b")))
-            self.assertEqual(copy.deepcopy(device_mesh)["ab"], flat)
+            self.assertIs(copy.deepcopy(device_mesh).get_group("ab"), flat.get_group())
             self.assertNotIn(b"jtcoll._", pickle.dumps(device_mesh))
 
     def test_a_mesh_of_some_ranks_needs_only_those(self):
@@ -217,6 +226,13 @@ class ShardedTest(testing.MultiProcessTestCase):
         dtensor.zero_()
         self.assert_holds(array, VALUES)
         self.assert_holds(copied, VALUES)
+
+    def test_a_symmetric_tensor_is_shared_and_stays_symmetric(self):
+        tensor = symmetric_empty((4,), torch.float32).fill_(dist.get_rank())
+        self.assertEqual(address(to_jax(tensor, copy=False)), tensor.data_ptr())
+        barrier()
+        self.assertEqual(peer_view(tensor, 2).tolist(), [2] * 4)
+        barrier()
 
     def test_the_dtensor_outlives_a_deleted_array(self):
         for spec in (P(), P("x")):
