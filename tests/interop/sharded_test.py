@@ -25,6 +25,7 @@ from jtcoll import (
     to_jax,
     to_jax_mesh,
     to_torch,
+    world,
 )
 from jtcoll._compat import dtensor as compat
 
@@ -103,6 +104,9 @@ class ShardedTest(testing.MultiProcessTestCase):
         self.check_mesh([2, 0, 3, 1], ("x",))
         self.check_mesh(IN_ORDER, ("x", "y"))
         self.check_mesh(PERMUTED, ("x", "y"))
+
+    def test_groups_get_the_worlds_timeout(self):
+        self.assertEqual(compat._world_timeout().total_seconds(), world().timeout)
 
     def test_order_is_kept_where_torch_always_sorts_ranks(self):
         with mock.patch.object(compat, "_KEEPS_ORDER", False):
