@@ -28,6 +28,7 @@ from jtcoll import (
     world,
 )
 from jtcoll._compat import dtensor as compat
+from jtcoll._compat import unreduced as compat_unreduced
 
 VALUES = np.arange(8 * 12, dtype=np.float32).reshape(8, 12)
 IN_ORDER, PERMUTED = [[0, 1], [2, 3]], [[2, 0], [3, 1]]
@@ -182,12 +183,26 @@ class ShardedTest(testing.MultiProcessTestCase):
         dtensor = to_torch(product)
         self.assertEqual(dtensor.placements, (Shard(0), Partial()))
         np.testing.assert_array_equal(dtensor.full_tensor(), VALUES @ VALUES.T)
-        self.assertEqual(to_jax(dtensor).sharding, unreduced)
+        back = to_jax(dtensor, copy=False)
+        self.assertEqual(back.sharding, unreduced)
+        self.assertEqual(to_torch(back).to_local().data_ptr(), dtensor.to_local().data_ptr())
 
         local = torch.full((4,), dist.get_rank() + 1.0)
         array = to_jax(DTensor.from_local(local, init_device_mesh("cpu", (4,)), [Partial()]))
         total = jax.sharding.reshard(array, NamedSharding(array.sharding.mesh, P()))
         np.testing.assert_array_equal(total, [10] * 4)
+
+    def test_a_partial_maximum_is_not_taken_for_a_sum(self):
+        if not hasattr(P(), "unreduced_kind"):
+            self.skipTest("This JAX has only partial sums.")
+        mesh = jax_mesh([0, 1, 2, 3], ("x",), AxisType.Explicit)
+        kinds = type(P(unreduced={"x"}).unreduced_kind)
+        spec = P(unreduced={"x"}, unreduced_kind=kinds.max)
+        sharding = NamedSharding(mesh, spec)
+        own = np.full((1,) * compat_unreduced.extra_dims(sharding), dist.get_rank(), np.float32)
+        shard = jax.device_put(own, mesh.local_devices[0])
+        array = compat_unreduced.assemble((), own.dtype, sharding, [shard])
+        self.assertEqual(to_torch(array).full_tensor().item(), 3)
 
     def test_torchs_own_dtensors_keep_their_values_and_mesh(self):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
@@ -257,8 +272,8 @@ class ShardedTest(testing.MultiProcessTestCase):
 
         for dtensor, message in (
             (distribute_tensor(torch.ones(5), mesh, [Shard(0)]), "5 elements in 4 shards.*Pad"),
-            (placed(Partial("max")), "no placement like.*max.*Redistribute"),
-            (placed(Partial("avg")), "no placement like.*avg.*Redistribute"),
+            (placed(Partial("max")), "max.*neither a shard nor a plain sum.*Redistribute"),
+            (placed(Partial("avg")), "avg.*neither a shard nor a plain sum.*Redistribute"),
             (placed(compat.shard(0, 2)), "interleaves.*Redistribute"),
             (placed(Shard(0), shape=(4,), stride=(1,)), r"has shape \(8,\), but even shards"),
             (placed(Shard(0), torch.ones(2, requires_grad=True)), "requires grad"),
