@@ -1,8 +1,65 @@
 // Bindings of point-to-point messages.
+#include "mailbox.h"
+
+#include <nanobind/stl/string.h>
+
 #include "bindings.h"
 
 namespace jtcoll::python {
+namespace {
 
-void bind_mailbox(nb::module_&) {}
+using namespace nb::literals;
+
+// The transfer comes last, so that it ends before what it borrows is released.
+struct OwnedTransfer {
+  nb::object mailbox, tensor;
+  std::optional<Transfer> transfer;
+};
+
+}  // namespace
+
+void bind_mailbox(nb::module_& module) {
+  nb::class_<Mailbox>(module, "Mailbox", "Messages among a communicator's ranks. Make only one.")
+      .def(nb::init<Communicator&>(), "communicator"_a, nb::keep_alive<1, 2>())
+      .def_prop_ro("ended", &Mailbox::ended, "How many transfers have ended.")
+      .def(
+          "wait_for_more",
+          [](Mailbox& self, uint64_t known, double limit) {
+            PythonCaller caller;
+            self.wait_for_more(known, Seconds(limit), caller);
+          },
+          "known"_a, "limit"_a, "Moves transfers along until `ended` exceeds `known`.")
+      .def("awaited_by", &Mailbox::awaited_by, "rank"_a);
+
+  nb::class_<OwnedTransfer>(module, "Transfer", "One send or receive. Peer -1 is any source.")
+      .def(
+          "__init__",
+          [](OwnedTransfer* self, nb::pointer_and_handle<Mailbox> mailbox, bool sends,
+             nb::handle tensor, int peer, int tag) {
+            const Tensor view = view_all(nb::make_tuple(tensor))[0];
+            new (self) OwnedTransfer{nb::borrow(mailbox.h), nb::borrow(tensor), {}};
+            try {
+              PythonCaller caller;
+              self->transfer.emplace(*mailbox.p, sends ? Transfer::kSend : Transfer::kReceive, view,
+                                     peer, tag, caller);
+            } catch (...) {
+              self->~OwnedTransfer();
+              throw;
+            }
+          },
+          "mailbox"_a, "sends"_a, "tensor"_a, "peer"_a, "tag"_a)
+      .def("done", [](OwnedTransfer& self) { return self.transfer->done(); })
+      .def(
+          "wait",
+          [](OwnedTransfer& self, double limit) {
+            PythonCaller caller;
+            return self.transfer->wait(Seconds(limit), caller);
+          },
+          "limit"_a, "Returns whether it has ended, having waited at most `limit` seconds.")
+      .def(
+          "outcome", [](OwnedTransfer& self) { return self.transfer->outcome(); },
+          "Once done: raises what went wrong, or returns the peer.")
+      .def("cancel", [](OwnedTransfer& self) { self.transfer->cancel(); });
+}
 
 }  // namespace jtcoll::python
