@@ -1,0 +1,43 @@
+"""The torch.distributed backend named "jtcoll".
+
+`import torch` calls `register` through an entry point, perhaps while another module of jtcoll is
+half imported. So this file imports Torch only inside functions, and the rest only for a new group.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from jtcoll._compat import c10d_registry
+
+if TYPE_CHECKING:
+    import datetime
+
+    import torch.distributed as dist
+
+NAME = "jtcoll"
+
+
+def register() -> None:
+    """Makes `dist.init_process_group("jtcoll")` work. Calling it again is harmless."""
+    import torch.distributed as dist
+
+    if dist.is_available():
+        dist.Backend.register_backend(NAME, _create, devices=["cpu"])
+        c10d_registry.keep_gloo_as_default(NAME)
+
+
+def _create(
+    store: dist.Store, rank: int, size: int, timeout: datetime.timedelta
+) -> dist.ProcessGroup:
+    from jtcoll._backend.process_group import ProcessGroup
+
+    requested = c10d_registry.requested_backends() or {"cpu": NAME}
+    if requested != {"cpu": NAME}:
+        text = ",".join(f"{device}:{backend}" for device, backend in requested.items())
+        raise ValueError(
+            f'"{text}" cannot be one process group: "jtcoll" takes only CPU tensors, and Torch '
+            "would drop any backend beside it. Make the default group with the GPU's backend, and "
+            'add dist.new_group(backend="jtcoll") for CPU tensors.'
+        )
+    return ProcessGroup(store, rank, size, timeout)

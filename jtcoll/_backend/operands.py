@@ -1,0 +1,114 @@
+"""Checks a caller's tensors, and gives aliases that can be written as Torch's backends write.
+
+Those ignore autograd: they take tensors that require grad, and leave version counters alone.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from jtcoll._compat import c10d_backend, torch_state
+from jtcoll._engines.protocol import Op
+from jtcoll._ops import table
+
+KNOWN_DTYPES = {getattr(torch, name): ops for name, ops in table.REDUCTIONS.items()}
+_RAW_BY_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+
+
+def plain(name: str, tensor: Any) -> torch.Tensor:
+    """`name` is the call's, for errors."""
+    if type(tensor) is not torch.Tensor:
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"{name} takes tensors, got a {type(tensor).__name__}.")
+        tensor = c10d_backend.unwrap_pending(tensor)
+        if torch_state.wraps_other_tensors(tensor):
+            raise TypeError(
+                f"{name} got a {type(tensor).__name__}, which has no plain memory. Pass the tensor "
+                "inside it: for a DTensor, that is .to_local()."
+            )
+        tensor = tensor.data
+        if type(tensor) is not torch.Tensor:
+            tensor = tensor.as_subclass(torch.Tensor)
+    if not tensor.is_cpu:
+        raise ValueError(
+            f'{name} got a tensor on {tensor.device}, and a "jtcoll" process group takes only CPU '
+            'tensors. For CUDA tensors, make a group with dist.new_group(backend="nccl").'
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError(
+            f"{name} got a sparse, nested or quantized tensor. Convert it with .to_dense(), "
+            ".unbind() or .dequantize()."
+        )
+    result: torch.Tensor = tensor.data if tensor.requires_grad else tensor
+    return result
+
+
+def plain_list(name: str, tensors: Any, length: int | None = None) -> list[torch.Tensor]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(f"{name} takes a list of tensors, got a {type(tensors).__name__}.")
+    if length is not None and len(tensors) != length:
+        raise ValueError(f"{name} takes a list of {length} tensors here, got {len(tensors)}.")
+    return [plain(name, tensor) for tensor in tensors]
+
+
+def only(name: str, items: Any) -> Any:
+    """Torch wraps most arguments in a list of one, and its short forms do not."""
+    if isinstance(items, torch.Tensor):
+        return items
+    if len(items) != 1:
+        raise ValueError(f"{name} takes one tensor on each rank, got {len(items)}.")
+    return items[0]
+
+
+def only_list(name: str, lists: Any) -> Any:
+    return only(name, lists) if lists and isinstance(lists[0], list | tuple) else lists
+
+
+def check_op(name: str, op: Op, tensors: Sequence[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if op not in (ops := KNOWN_DTYPES.get(tensor.dtype, ())):
+            known = ", ".join(each.name.lower() for each in ops) or "none"
+            raise TypeError(
+                f"{name} cannot take the {op.name.lower()!r} of {tensor.dtype}, whose ops are: "
+                f"{known}. Convert it to another dtype first."
+            )
+
+
+def check_holds(name: str, whole: torch.Tensor, part: torch.Tensor, count: int) -> None:
+    if whole.dtype != part.dtype or whole.numel() != count * part.numel():
+        raise ValueError(
+            f"{name} needs {count * part.numel()} elements of {part.dtype} to go with {count} of "
+            f"shape {tuple(part.shape)}, got shape {tuple(whole.shape)} of {whole.dtype}."
+        )
+
+
+def check_writable(name: str, outputs: Sequence[torch.Tensor]) -> None:
+    if any(map(is_expanded, outputs)):
+        raise ValueError(
+            f"{name} got an output in which several elements share one address, as after "
+            "expand(). Pass a tensor with memory of its own."
+        )
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    return any(step == 0 and n > 1 for step, n in zip(tensor.stride(), tensor.shape, strict=True))
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether its memory lacks a sign or a conjugation that its values have."""
+    return tensor.is_neg() or tensor.is_conj()
+
+
+def with_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.dtype in KNOWN_DTYPES:
+        return tensor
+    return tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
+
+
+def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Copies in row-major order, on any thread and in any mode."""
+    with torch.inference_mode(target.is_inference()):
+        with_known_dtype(target.data).copy_(with_known_dtype(source).reshape(target.shape))

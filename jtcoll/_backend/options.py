@@ -1,0 +1,50 @@
+"""Reads the trailing arguments of a process group's methods, which come in two forms."""
+
+import datetime
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from jtcoll import _arguments
+from jtcoll._engines.protocol import Op
+from jtcoll._ops import table
+
+UNSET_TIMEOUT = dist.BarrierOptions().timeout
+
+
+class Options(NamedTuple):
+    op: Op = Op.SUM
+    root: int = 0
+    timeout: float | None = None
+    blocking: bool = False
+
+
+def read(
+    names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], size: int
+) -> Options:
+    """Takes one of Torch's options objects, or else the values of `names` and a timeout."""
+    opts = args[0] if args else kwargs.get("opts")
+    blocking = False
+    if hasattr(opts, "timeout"):
+        op = opts.reduceOp if "op" in names else None  # type: ignore[union-attr]
+        root = opts.rootRank if "root" in names else 0  # type: ignore[union-attr]
+        timeout, blocking = opts.timeout, not getattr(opts, "asyncOp", True)  # type: ignore[union-attr]
+    else:
+        names = (*names, "timeout")
+        if len(args) > len(names) or not set(kwargs) <= {"opts", *names[len(args) :]}:
+            raise TypeError(f"Expected an options object, or {names}, got {args} and {kwargs}.")
+        given = dict(zip(names, args, strict=False), **kwargs)
+        op, root, timeout = given.get("op"), given.get("root", 0), given.get("timeout")
+    return Options(
+        Op.SUM if op is None else table.read_op(op),
+        _arguments.rank("The root", root, size),
+        seconds_or_none(timeout),
+        blocking,
+    )
+
+
+def seconds_or_none(timeout: datetime.timedelta | float | None) -> float | None:
+    """Torch says "no timeout" with zero, or with less."""
+    if isinstance(timeout, datetime.timedelta):
+        timeout = timeout.total_seconds()
+    return timeout if timeout is not None and timeout > 0 else None

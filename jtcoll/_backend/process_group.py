@@ -1,0 +1,304 @@
+"""The process group that `dist.init_process_group("jtcoll")` makes.
+
+Each method takes Torch's long form, `allreduce([tensor], opts)`, and its short form,
+`allreduce(tensor, op, timeout)`.
+"""
+
+from __future__ import annotations
+
+import datetime
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from jtcoll import _arguments
+from jtcoll._backend import NAME, options
+from jtcoll._backend.collectives import Collectives
+from jtcoll._backend.messages import ANY_SOURCE, Messages
+from jtcoll._backend.operands import only, only_list, plain, plain_list
+from jtcoll._backend.options import UNSET_TIMEOUT, Options
+from jtcoll._backend.ordering import Action, Queue
+from jtcoll._backend.work import FINISHED, Tensors
+from jtcoll._compat import c10d_backend
+from jtcoll._compat.c10d_backend import profiler_state
+from jtcoll._engines.protocol import Call, Collective
+from jtcoll._group import Group
+from jtcoll._ops import table
+from jtcoll._timeout import Timeout, to_seconds
+
+_MAX_TAG = 2**31 - 1
+_OPS = (dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MIN, dist.ReduceOp.MAX)
+_ALL_REDUCES = {op.value: Call(Collective.ALL_REDUCE, table.read_op(op)) for op in _OPS}
+
+_open: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+
+
+class ProcessGroup(c10d_backend.ProcessGroupBase):
+    """Constructing one is collective."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: Timeout) -> None:
+        super().__init__(store, rank, size)
+        self._rank, self._size, self._process = rank, size, os.getpid()
+        self._group = Group(store, rank, size, backend=NAME, timeout=to_seconds(timeout))
+        self._membership = self._group._membership
+        self._queue = Queue(self._membership)
+        self._messages = Messages(self._membership)
+        self._plan = Collectives(self._group, self._messages)
+        self._batch: list[dist.Work] | None = None
+        _open.add(self)
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def __repr__(self) -> str:
+        return f'<ProcessGroup "jtcoll": rank {self._rank} of {self._size}>'
+
+    # Collectives.
+
+    def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        # The usual blocking call goes straight to the engine, at a third of the cost.
+        if args and type(opts := args[0]) is dist.AllreduceOptions and not opts.asyncOp:
+            call, native = _ALL_REDUCES.get(opts.reduceOp.op.value), self._group._shortcut
+            usual = opts.timeout == UNSET_TIMEOUT and not profiler_state._is_profiler_enabled
+            if usual and call and native and type(tensors) is list and len(tensors) == 1:
+                with self._queue.turn:
+                    if not self._queue.waiting:
+                        try:
+                            native.run(call, tensors, tensors)
+                            return FINISHED
+                        except TypeError:
+                            pass  # It refuses an unusual tensor before it communicates.
+        chosen = options.read(("op",), args, kwargs, self._size)
+        tensor = only("all_reduce", tensors)
+        if isinstance(tensor, torch.Tensor) and tensor.is_sparse and tensor.is_cpu:
+            action = self._plan.sparse_all_reduce(tensor, chosen.op)
+        else:
+            action = self._plan.all_reduce([plain("all_reduce", tensor)], chosen.op)
+        return self._start("all_reduce", action, chosen, [tensor], [tensor])
+
+    def allreduce_coalesced(self, tensors: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen = options.read(("op",), args, kwargs, self._size)
+        action = self._plan.all_reduce(plain_list("all_reduce", tensors), chosen.op)
+        return self._start("all_reduce", action, chosen, tensors, tensors)
+
+    def broadcast(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen = options.read(("root",), args, kwargs, self._size)
+        tensor = only("broadcast", tensors)
+        action = self._plan.broadcast(plain("broadcast", tensor), chosen.root)
+        return self._start("broadcast", action, chosen, [tensor], [tensor])
+
+    def reduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen = options.read(("root", "op"), args, kwargs, self._size)
+        tensor = only("reduce", tensors)
+        action = self._plan.reduce(plain("reduce", tensor), chosen.root, chosen.op)
+        return self._start("reduce", action, chosen, [tensor], [tensor])
+
+    def barrier(self, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen = options.read((), args, kwargs, self._size)
+        return self._start("barrier", self._plan.barrier(), chosen, [], [])
+
+    def allgather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen, name = options.read((), args, kwargs, self._size), "all_gather"
+        parts, own = only_list(name, outputs), plain(name, only(name, inputs))
+        action = self._plan.all_gather([plain_list(name, parts, self._size)], [own])
+        return self._start(name, action, chosen, [own], parts)
+
+    def allgather_coalesced(
+        self, outputs: list[Tensors], inputs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        """`outputs[rank][i]` takes that rank's `inputs[i]`."""
+        chosen, name = options.read((), args, kwargs, self._size), "all_gather"
+        if len(outputs) != self._size:
+            raise ValueError(f"{name} takes {self._size} lists of outputs, got {len(outputs)}.")
+        by_rank = [plain_list(name, row, len(inputs)) for row in outputs]
+        by_input = [list(parts) for parts in zip(*by_rank, strict=True)]
+        action = self._plan.all_gather(by_input, plain_list(name, inputs))
+        return self._start(name, action, chosen, inputs, [part for row in outputs for part in row])
+
+    def all_gather_single(
+        self, output: torch.Tensor, input: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        return self.all_gather_single_coalesced([output], [input], *args, **kwargs)
+
+    def all_gather_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        chosen, name = options.read((), args, kwargs, self._size), "all_gather"
+        action = self._plan.all_gather_single(
+            plain_list(name, outputs, len(inputs)), plain_list(name, inputs)
+        )
+        return self._start(name, action, chosen, inputs, outputs)
+
+    def reduce_scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen, name = options.read(("op",), args, kwargs, self._size), "reduce_scatter"
+        output, parts = only(name, outputs), plain_list(name, only_list(name, inputs), self._size)
+        action = self._plan.reduce_scatter(plain(name, output), parts, chosen.op)
+        return self._start(name, action, chosen, parts, [output])
+
+    def reduce_scatter_single(
+        self, output: torch.Tensor, input: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        return self.reduce_scatter_single_coalesced([output], [input], *args, **kwargs)
+
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        chosen, name = options.read(("op",), args, kwargs, self._size), "reduce_scatter"
+        action = self._plan.reduce_scatter_single(
+            plain_list(name, outputs, len(inputs)), plain_list(name, inputs), chosen.op
+        )
+        return self._start(name, action, chosen, inputs, outputs)
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen, name = options.read((), args, kwargs, self._size), "all_to_all"
+        action = self._plan.route(
+            name, plain_list(name, outputs, self._size), plain_list(name, inputs, self._size)
+        )
+        return self._start(name, action, chosen, inputs, outputs)
+
+    def all_to_all_single(
+        self,
+        output: torch.Tensor,
+        input: torch.Tensor,
+        output_split_sizes: list[int],
+        input_split_sizes: list[int],
+        *args: Any,
+        **kwargs: Any,
+    ) -> dist.Work:
+        chosen, name = options.read((), args, kwargs, self._size), "all_to_all"
+        action = self._plan.all_to_all_single(
+            plain(name, output), plain(name, input), output_split_sizes, input_split_sizes
+        )
+        return self._start(name, action, chosen, [input], [output])
+
+    def gather(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen, name = options.read(("root",), args, kwargs, self._size), "gather"
+        parts, own = only_list(name, outputs), only(name, inputs)
+        spread, single = self._at_root(name, chosen.root, parts, own)
+        action = self._plan.route(f"gather to rank {chosen.root}", spread, single)
+        return self._start(name, action, chosen, [own], parts)
+
+    def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
+        chosen, name = options.read(("root",), args, kwargs, self._size), "scatter"
+        own, parts = only(name, outputs), only_list(name, inputs)
+        spread, single = self._at_root(name, chosen.root, parts, own)
+        action = self._plan.route(f"scatter from rank {chosen.root}", single, spread)
+        return self._start(name, action, chosen, parts, [own])
+
+    # Their names before Torch 2.13.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+    # Messages.
+
+    def send(self, tensors: Tensors, dstRank: int, tag: int) -> dist.Work:
+        return self._post("send", tensors, _arguments.rank("dst", dstRank, self._size), tag)
+
+    def recv(self, tensors: Tensors, srcRank: int, tag: int) -> dist.Work:
+        return self._post("recv", tensors, _arguments.rank("src", srcRank, self._size), tag)
+
+    def recv_anysource(self, tensors: Tensors, tag: int) -> dist.Work:
+        return self._post("recvAnySource", tensors, ANY_SOURCE, tag)
+
+    def start_batch(self) -> None:
+        self._batch = []
+
+    def end_batch(self) -> dist.Work:
+        """Returns a handle that stands for every call since `start_batch`."""
+        works, self._batch = self._batch or [], None
+
+        def wait_for_all() -> None:
+            for work in works:
+                work.wait()
+
+        return self._queue.submit("a coalesced call", wait_for_all, [], None)
+
+    # Lifetime.
+
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self._membership.timeout = self._membership.communicator.timeout = to_seconds(timeout)
+
+    def abort(self) -> None:
+        """Fails every call of every rank, blocked or future. Any thread may call it."""
+        self._group.abort()
+
+    def shutdown(self) -> None:
+        """Finishes the collectives and sends that were started, and frees the group."""
+        try:
+            if self in _open and self._process == os.getpid():
+                self._queue.drain()
+                self._messages.flush()
+        finally:
+            self._close()
+
+    def _close(self) -> None:
+        _open.discard(self)
+        if self._process == os.getpid():
+            self._group.close()
+            self._messages.stop()
+            self._queue.stop()
+
+    def _start(
+        self, name: str, action: Action, chosen: Options, inputs: Tensors, results: Tensors
+    ) -> dist.Work:
+        if chosen.timeout is not None:
+            action = functools.partial(self._run_within, chosen.timeout, action)
+        span = _open_span(name, inputs)
+        if chosen.blocking:
+            try:
+                self._queue.run(action)
+            finally:
+                if span is not None:
+                    c10d_backend.close_span(span)
+            return FINISHED
+        if self not in _open or self._process != os.getpid():
+            self._membership.communicator.check_usable()  # No helper would run it.
+        return self._track(self._queue.submit(name, action, list(results), span))
+
+    def _run_within(self, seconds: float, action: Action) -> None:
+        communicator = self._membership.communicator
+        communicator.timeout = seconds
+        try:
+            action()
+        finally:
+            communicator.timeout = self._membership.timeout
+
+    def _post(self, name: str, tensors: Tensors, peer: int, tag: int) -> dist.Work:
+        tensor = plain(name, only(name, tensors))
+        tag = _arguments.integer("tag", tag, 0, _MAX_TAG)
+        span = _open_span(name, [tensor])
+        return self._track(self._messages.post(name == "send", tensor, peer, tag, span))
+
+    def _track(self, work: dist.Work) -> dist.Work:
+        if self._batch is not None:
+            self._batch.append(work)
+        return work
+
+    def _at_root(
+        self, name: str, root: int, parts: Tensors, own: torch.Tensor
+    ) -> tuple[list[torch.Tensor | None], list[torch.Tensor | None]]:
+        """By peer: the root's `parts`, and this rank's one tensor for the root."""
+        spread = plain_list(name, parts, self._size if root == self._rank else 0)
+        single = [plain(name, own) if peer == root else None for peer in range(self._size)]
+        return [*spread] or [None] * self._size, single
+
+
+def _open_span(name: str, tensors: Tensors) -> object:
+    if not profiler_state._is_profiler_enabled:
+        return None
+    return c10d_backend.open_span(f"{NAME}:{name}", tensors)
+
+
+def _close_all() -> None:
+    for group in list(_open):
+        group._close()
+
+
+# A helper must not be inside Torch when the interpreter ends. A finalizer runs later than an atexit
+# handler registered now would, so the program's own handlers can still communicate.
+weakref.finalize(ProcessGroup, _close_all)

@@ -1,0 +1,118 @@
+"""What Torch asks of a process group written in Python, beyond its public methods."""
+
+import functools
+import sys
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch._C import _distributed_c10d
+from torch.autograd import profiler
+
+# Its `_is_profiler_enabled` is read on every call, where a function would cost too much.
+profiler_state: Any = profiler
+
+
+class ProcessGroupBase(dist.ProcessGroup):
+    """Gives the private names. Torch's own versions look for a C++ backend, and find none."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg, arg-type, unused-ignore]
+        self._store = store
+        self._name = ""
+        _route_all_gather_out()
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:  # type: ignore[override, unused-ignore]
+        return [torch.device("cpu")]
+
+    def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.all_gather_single(*args, **kwargs)
+
+    def _reduce_scatter_base(self, *args: Any, **kwargs: Any) -> Any:
+        return self.reduce_scatter_single(*args, **kwargs)
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self.start_batch()
+
+    def _end_coalescing(self, device: torch.device) -> dist.Work:
+        return self.end_batch()
+
+    def start_batch(self) -> None:
+        raise NotImplementedError
+
+    def end_batch(self) -> dist.Work:
+        raise NotImplementedError
+
+
+class WorkBase(dist.Work):
+    def _source_rank(self) -> int:
+        return self.source_rank()
+
+
+class _Unreadable:
+    """Raises in C++ code that looks for tensors in it, which Torch does by pickling."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> NoReturn:
+        raise self._error
+
+
+def fail_future(future: "torch.futures.Future[Any]", error: BaseException) -> None:
+    """As `set_exception`, after which DDP would index an empty list of tensors, and crash."""
+
+    def raise_error(_: object) -> NoReturn:
+        raise error
+
+    future._set_unwrap_func(raise_error)
+    future.set_result(_Unreadable(error))
+
+
+def open_span(name: str, tensors: list[torch.Tensor]) -> object:
+    """Starts an event of torch.profiler, which any thread may end."""
+    return torch.autograd._record_function_with_args_enter(name, *tensors)
+
+
+def close_span(span: Any) -> None:
+    torch.autograd._record_function_with_args_exit(span)
+
+
+def unwrap_pending(tensor: torch.Tensor) -> torch.Tensor:
+    """Waits for a functional collective's result, and returns any other tensor as it is."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    if module is not None and isinstance(tensor, module.AsyncCollectiveTensor):
+        tensor = tensor.trigger_wait()
+    return tensor
+
+
+@functools.cache
+def _route_all_gather_out() -> torch.library.Library:
+    """Compiled graphs use one operator whose C++ never asks a Python group. This kernel does."""
+    name = "all_gather_into_tensor_out"
+    original = torch.library.get_kernel(f"_c10d_functional::{name}", "CPU")
+
+    def kernel(keys: Any, x: torch.Tensor, size: int, group: Any, *, out: torch.Tensor) -> Any:
+        found = group
+        if isinstance(group, str):
+            found = _distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        elif isinstance(group, torch.ScriptObject):
+            found = dist.ProcessGroup.unbox(group)
+        if not isinstance(found, ProcessGroupBase):
+            return original.call_boxed(keys, x, size, group, out=out)
+        _distributed_c10d._register_work(out, found._allgather_base(out, x))
+        return out
+
+    library = torch.library.Library("_c10d_functional", "IMPL")
+    library.impl(name, kernel, "CPU", with_keyset=True)
+    return library
