@@ -131,7 +131,7 @@ class Membership:
         def attach() -> None:
             # Taking the pages now puts them near this rank, and fails here and not with a SIGBUS.
             os.posix_fallocate(fd, self.rank * part_bytes, part_bytes)
-            segments.append(cpu.Segment.map(fd, identity, part_bytes, self.size, self.rank))
+            segments.append(cpu.Segment.map(fd, identity, part_bytes, self.size))
 
         try:
             _shared_file.together(exchange, purpose, attach)

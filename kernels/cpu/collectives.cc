@@ -170,9 +170,7 @@ class Runner {
   }
 
   static std::shared_ptr<Segment> locate(const Blocks& blocks) {
-    auto segment = blocks.packed() ? Segment::containing(blocks.start(0)) : nullptr;
-    const size_t bytes = blocks.count() * blocks.block_bytes();
-    return segment && segment->owns(blocks.start(0), bytes) ? segment : nullptr;
+    return blocks.packed() ? Segment::containing(blocks.start(0)) : nullptr;
   }
 
   static Offer::Place place(const Segment* segment, const Blocks& blocks) {

@@ -69,9 +69,4 @@ std::shared_ptr<Segment> Segment::containing(const std::byte* address) {
   return segment && segment->data() <= address ? segment : nullptr;
 }
 
-bool Segment::owns(const std::byte* begin, size_t bytes) const {
-  const std::byte* part = data() + shape_.own_part * shape_.part_bytes;
-  return part <= begin && begin + bytes <= part + shape_.part_bytes;
-}
-
 }  // namespace jtcoll

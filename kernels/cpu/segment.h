@@ -28,7 +28,6 @@ class Segment {
     uint64_t identity;  // The same on every rank, and never zero.
     size_t part_bytes;
     int parts;
-    int own_part;
   };
 
   static std::shared_ptr<Segment> map(int fd, const Shape& shape);
@@ -39,7 +38,6 @@ class Segment {
   const Shape& shape() const { return shape_; }
   std::byte* data() const { return mapping_.data(); }
   size_t bytes() const { return shape_.part_bytes * shape_.parts; }
-  bool owns(const std::byte* begin, size_t bytes) const;
 
  private:
   Segment(int fd, const Shape& shape) : shape_(shape), mapping_(fd, bytes()) {}

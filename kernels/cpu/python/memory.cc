@@ -24,10 +24,10 @@ void bind_memory(nb::module_& module) {
                       "Every rank's part of a symmetric allocation, as one buffer.")
       .def_static(
           "map",
-          [](int fd, uint64_t identity, size_t part_bytes, int parts, int own_part) {
-            return Segment::map(fd, {identity, part_bytes, parts, own_part});
+          [](int fd, uint64_t identity, size_t part_bytes, int parts) {
+            return Segment::map(fd, {identity, part_bytes, parts});
           },
-          "fd"_a, "identity"_a, "part_bytes"_a, "parts"_a, "own_part"_a)
+          "fd"_a, "identity"_a, "part_bytes"_a, "parts"_a)
       .def_static(
           "containing",
           [](uintptr_t address) {
