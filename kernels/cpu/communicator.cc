@@ -180,10 +180,10 @@ Error Exchange::timeout_error() const {
   for (int peer = first_missing(0); peer < group_.size_; peer = first_missing(peer + 1)) {
     missing.push_back(roster.name(peer));
   }
-  std::string message =
-      concat("Rank ", roster.name(group_.rank_), " waited ", group_.timeout().count(), " s for ",
-             list_ranks(missing), " in ", info(call_.collective).name,
-             ". Find what holds them up, or raise the group's timeout. Each rank's last call:");
+  std::string message = concat(
+      "Rank ", roster.name(group_.rank_), " waited ", group_.timeout().count(), " s for ",
+      list_ranks(missing), " in ", info(call_.collective).name,
+      ". Find what holds them up, or raise the timeout of the group. Each rank's last call:");
   for (int peer = 0; peer < group_.size_; ++peer) {
     const auto calls = group_.ranks_[peer].recorder.recent(1);
     message += concat("\n  rank ", roster.name(peer), ": ", calls.empty() ? "none" : calls[0]);

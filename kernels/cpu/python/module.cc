@@ -15,8 +15,12 @@ void raise_in_python(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     if (!make_error) throw;
-    const nb::object raised = nb::handle(make_error)(error.kind, error.what(), error.ranks);
-    PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    try {
+      const nb::object raised = nb::handle(make_error)(error.kind, error.what(), error.ranks);
+      PyErr_SetObject(raised.type().ptr(), raised.ptr());
+    } catch (nb::python_error& interruption) {
+      interruption.restore();  // Ctrl-C can land in the factory.
+    }
   }
 }
 
