@@ -24,9 +24,10 @@ import torch
 import torch.distributed as dist
 
 from jtcoll._compat import process_groups
+from jtcoll._engines.farewell import MOST_BYTES, Farewell
+from jtcoll.errors import JtcollError
 
 _FAREWELL, _PROGRESS, _NEVER_SENT = range(3)  # Tags.
-_FAREWELL_BYTES = 4096
 _ROLL_CALLS = 2  # One to find who is at fault, and one to close.
 _ANSWER_SECONDS = 0.5
 
@@ -49,7 +50,7 @@ class GlooLink:
         self._backend: Any = process_groups.new_gloo_backend(store, rank, size, timeout, address)
         process_groups.disable_timeout(self._backend)
         # The last byte of each message is nonzero, which shows that all of it has arrived.
-        self._farewells = np.zeros((size, _FAREWELL_BYTES), np.uint8)
+        self._farewells = np.zeros((size, MOST_BYTES), np.uint8)
         self._progress = np.array([0, -1], np.int64)
         self._posted: list[dist.Work] = []
         _open.add(self)
@@ -60,9 +61,9 @@ class GlooLink:
 
     @property
     def backend(self) -> Any:
-        """For collectives, which never time out. Raises RuntimeError once closed, as gloo does."""
+        """For collectives, which never time out."""
         if (backend := self._backend) is None:
-            raise RuntimeError("The connections are closed.")
+            raise JtcollError("This group is closed.")
         return backend
 
     @property
@@ -72,9 +73,9 @@ class GlooLink:
     def advance(self) -> None:
         self._progress[0] += 1
 
-    def farewells(self) -> dict[int, bytes]:
+    def farewells(self) -> dict[int, Farewell]:
         peers = self._farewells[:, -1].nonzero()[0].tolist()
-        return {peer: self._farewells[peer].tobytes().rstrip() for peer in peers}
+        return {peer: Farewell.decode(self._farewells[peer].tobytes()) for peer in peers}
 
     def roll_call(self, *, until_first_loss: bool = False) -> RollCall:
         answers = {peer: np.zeros(2, np.int64) for peer in self._peers}
@@ -94,12 +95,12 @@ class GlooLink:
         """Those of `peers` whose connection has ended."""
         return [peer for peer in peers if self._never_received(peer) is None]
 
-    def close(self, farewell: bytes = b"") -> None:
+    def close(self, farewell: Farewell) -> None:
         """Fails any collective in flight. Waits briefly for what was sent to arrive."""
         if self not in _open:
             return
         _open.discard(self)
-        message = np.frombuffer(bytearray(farewell.ljust(_FAREWELL_BYTES)), np.uint8)
+        message = np.frombuffer(bytearray(farewell.encode()), np.uint8)
         for peer in self._peers:
             self._post(self._backend.send, message, peer, _FAREWELL)
         self.roll_call()

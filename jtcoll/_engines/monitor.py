@@ -4,33 +4,30 @@ Within a host, the communicator compares calls and holds the first fault. Betwee
 does: a rank that leaves says why, and a rank that gives up asks who is missing.
 """
 
-import atexit
 import contextlib
 import datetime
-import json
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
 
 from jtcoll._engines import address
+from jtcoll._engines.farewell import Farewell
 from jtcoll._engines.gloo_link import GlooLink
 from jtcoll._engines.protocol import Call
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
-from jtcoll.errors import JtcollError, MismatchError, PeerLostError, WaitTimeoutError
+from jtcoll.errors import JtcollError, MismatchError
 
 _SLICE_SECONDS = 0.05  # Between looks at signals and peers.
-_SLICES_BETWEEN_PROBES = 8
 _GRACE_SECONDS = 0.25  # For a transfer to end after a peer, having done its part, has gone.
-_RELAY_SECONDS = 0.1
-_SECONDS_TO_CATCH_UP = 2.0  # With a rank that finished a call before the fault.
-_FAREWELL_CHARACTERS = 3000
-_FAREWELL_VERSION = 1
+_TICK_SECONDS = 0.1
+_TICKS_BETWEEN_PROBES, _TICKS_TO_CATCH_UP = 3, 20
 
 # Waits for up to so many seconds. Returns whether the transfer is done, or raises its RuntimeError.
 Poll = Callable[[float], bool]
@@ -42,12 +39,14 @@ class Monitor:
     Attributes:
         store: Keys that belong to this monitor's engine alone.
         link: Connects all the ranks.
+        failed: Whether the group had a fault when this closed.
     """
 
     def __init__(self, membership: Membership, name: str) -> None:
         self._communicator = membership.communicator
         self.rank, self.size = membership.rank, membership.size
         self._far_ranks = sorted(set(range(self.size)) - set(membership.local_ranks))
+        self.failed = False
         self._activity = "set-up"
         self._process = os.getpid()
         self._closing = threading.RLock()
@@ -57,7 +56,9 @@ class Monitor:
         generation = membership.store.add(f"{name}/uses/{self.rank}", 1)
         self.store = dist.PrefixStore(f"{name}/{generation}", membership.store)
         self.link = self.connect("all", range(self.size))
-        atexit.register(self.close)  # Gloo's destructor waits for transfers, and drops unsent data.
+        # Gloo's destructor awaits transfers and drops unsent data. At exit this runs after the
+        # handlers that were registered since Torch's import, which may still make calls.
+        self._finalizer = weakref.finalize(membership, self.close)
         if self._far_ranks:
             threading.Thread(target=self._relay, name="jtcoll-faults", daemon=True).start()
         with self.guard("set-up"):
@@ -161,14 +162,9 @@ class Monitor:
     def wait(self, poll: Poll) -> None:
         """Returns when a transfer is done, or raises the group's first fault."""
         deadline = time.monotonic() + self._communicator.timeout
-        slices = 0
         while not self._poll(poll, _SLICE_SECONDS):
-            slices += 1
             try:
                 self._communicator.check_peers()
-                if slices % _SLICES_BETWEEN_PROBES == 0:
-                    # Gloo overlooks the death of a peer that has done its part of the transfer.
-                    self._raise_if_dead(self.link.disconnected(self._far_ranks))
             except JtcollError:
                 with contextlib.suppress(RuntimeError):
                     if poll(_GRACE_SECONDS):
@@ -176,15 +172,6 @@ class Monitor:
                 raise
             if time.monotonic() > deadline:
                 self._raise_timeout()
-
-    def fault(self) -> PeerLostError | WaitTimeoutError | None:
-        try:
-            self._communicator.check_usable()
-        except (PeerLostError, WaitTimeoutError) as fault:
-            return fault
-        except JtcollError:
-            pass
-        return None
 
     def close(self) -> None:
         """Tells the other hosts, with the group's fault if it has one. Any thread may call it."""
@@ -194,8 +181,10 @@ class Monitor:
             if self._closed.is_set():
                 return
             self._closed.set()
-            atexit.unregister(self.close)
-            farewell = _encode(self.fault(), self.link.progress)
+            self._finalizer.detach()
+            fault = self._fault()
+            self.failed = fault is not None
+            farewell = Farewell.of(self.rank, self.link.progress, fault)
             for link in self._links:
                 link.close(farewell)
 
@@ -218,29 +207,43 @@ class Monitor:
         except RuntimeError as error:
             self._raise_failure(error)
 
+    def _fault(self) -> JtcollError | None:
+        try:
+            self._communicator.check_usable()
+        except JtcollError as error:
+            closed = self._communicator.has_left(self._communicator.rank)
+            return None if closed and type(error) is JtcollError else error
+        return None
+
     def _relay(self) -> None:
         """Carries faults between hosts while this rank is busy, or waits for its own host."""
-        patience = _SECONDS_TO_CATCH_UP
-        while not self._closed.wait(_RELAY_SECONDS):
-            own = self.link.progress
-            faults = self._far_faults()
-            if own % 2 and faults and all(fault["progress"] > own for fault in faults):
-                patience -= _RELAY_SECONDS
-                if patience > 0:
-                    continue
-            self._hear_faults()
-            if own % 2 == 0:  # A call looks for itself.
-                with contextlib.suppress(JtcollError):
+        progress, ticks, gone = -1, 0, list[int]()
+        while not self._closed.wait(_TICK_SECONDS):
+            if progress != self.link.progress:
+                progress, ticks, gone = self.link.progress, 0, []
+            ticks += 1
+            in_call = progress % 2 == 1
+            with contextlib.suppress(JtcollError):
+                for rank, farewell in self.link.farewells().items():
+                    # A rank that finished this call before its fault leaves time to do the same.
+                    unfinished = in_call and farewell.progress <= progress
+                    if unfinished or not in_call or ticks > _TICKS_TO_CATCH_UP:
+                        farewell.pass_on(self._communicator)
+                    if unfinished:
+                        self._raise_left(rank)
+                if not in_call:
                     self._communicator.check_peers()
-                if self.fault() is not None:
-                    self.close()
-
-    def _far_faults(self) -> list[dict[str, Any]]:
-        return [json.loads(farewell) for farewell in self.link.farewells().values() if farewell]
+                elif ticks % _TICKS_BETWEEN_PROBES == 0:
+                    # Gloo sees a death only in a transfer that needs the rank. Going by the last
+                    # probe spares a call that one of its ranks has just finished.
+                    self._raise_if_dead(gone)
+                    gone = self.link.disconnected(self._far_ranks)
+            if not in_call and self._fault() is not None:
+                self.close()
 
     def _hear_faults(self) -> None:
-        for fault in self._far_faults():
-            self._communicator.fail(cpu.ErrorKind[fault["kind"]], fault["message"], fault["ranks"])
+        for farewell in self.link.farewells().values():
+            farewell.pass_on(self._communicator)
 
     def _raise(self, kind: cpu.ErrorKind, message: str, ranks: list[int]) -> NoReturn:
         self._hear_faults()
@@ -269,12 +272,16 @@ class Monitor:
 
     def _raise_if_lost(self, disconnected: list[int]) -> None:
         self._raise_if_dead(disconnected)
-        for rank in self.link.farewells():
-            message = (
-                f"Rank {rank} closed the group or exited, while rank {self.rank} was in "
-                f"{self._activity}. Every rank must make the same calls."
-            )
-            self._raise(cpu.ErrorKind.PEER_LOST, message, [rank])
+        for rank, farewell in self.link.farewells().items():
+            if farewell.progress <= self.link.progress:
+                self._raise_left(rank)
+
+    def _raise_left(self, rank: int) -> NoReturn:
+        message = (
+            f"Rank {rank} closed the group or exited, while rank {self.rank} was in "
+            f"{self._activity}. Every rank must make the same calls."
+        )
+        self._raise(cpu.ErrorKind.PEER_LOST, message, [rank])
 
     def _raise_timeout(self) -> NoReturn:
         with self._closing:
@@ -294,20 +301,3 @@ class Monitor:
         )
         message += "".join(f"\n  rank {rank} {reasons[rank]}" for rank in missing)
         self._raise(cpu.ErrorKind.TIMEOUT, message, missing)
-
-
-def _encode(fault: PeerLostError | WaitTimeoutError | None, progress: int) -> bytes:
-    if fault is None:
-        return b""
-    fields: dict[str, Any] = {
-        "version": _FAREWELL_VERSION,
-        "progress": progress,
-        "message": str(fault),
-    }
-    if isinstance(fault, PeerLostError):
-        fields |= {"kind": "PEER_LOST", "ranks": [fault.rank]}
-    else:
-        fields |= {"kind": "TIMEOUT", "ranks": fault.missing[:256]}
-    while len(encoded := json.dumps(fields).encode()) > _FAREWELL_CHARACTERS:
-        fields["message"] = fields["message"][: len(fields["message"]) * 3 // 4]
-    return encoded

@@ -86,18 +86,17 @@ class StreamOrderedEngine:
             self._stager.run(call, Stream(fused))
 
     def abort(self) -> None:
-        self._monitor.close()
-        self._backend.abort()
+        self.close()
 
     def close(self) -> None:
         self._monitor.close()
         backend, self._backend = self._backend, None
         if backend is None or self._monitor.in_forked_child:
             return
-        if self._monitor.fault() is None:
-            backend.shutdown()  # Lets queued calls finish.
-        else:
+        if self._monitor.failed:
             backend.abort()
+        else:
+            backend.shutdown()  # Lets queued calls finish.
 
     def _try_whole(self, call: Call, leaf: Leaf) -> bool:
         """Hands a leaf to NCCL as one operation, which for contiguous tensors copies nothing."""
