@@ -12,6 +12,7 @@ other. With the lifeline, ranks go on to that barrier only once all of them are 
 import contextlib
 import os
 import selectors
+import signal
 import socket
 import threading
 import time
@@ -103,6 +104,8 @@ class Lifeline:
                 self._changed.notify_all()
 
     def _listen(self) -> None:
+        # A signal that this thread took would not wake the main thread from a sleep.
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         unread = dict.fromkeys(self._peers, b"")
         with selectors.PollSelector() as selector:
             for peer in self._peers:
