@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
+from jtcoll import _backend
 from jtcoll._bootstrap import cuda
 from jtcoll.errors import JtcollError
 
@@ -19,7 +20,8 @@ def choose(backend: str, gpus: Sequence[str | None]) -> str:
         return backend
     if obstacle is None:
         return "cpu:gloo,cuda:nccl"
-    return "gloo"
+    # jtcoll's own takes only CPU tensors, and Torch cannot pair it with another.
+    return _backend.NAME if backend == "jtcoll" and not any(gpus) else "gloo"
 
 
 def start(name: str, store: dist.Store, rank: int, size: int, timeout: float) -> None:
@@ -27,6 +29,7 @@ def start(name: str, store: dist.Store, rank: int, size: int, timeout: float) ->
     if name == "mpi":  # MPI numbers the ranks itself.
         dist.init_process_group(name, timeout=limit)
         return
+    _backend.register()
     # With a device, NCCL connects now, so that a fault shows at start-up.
     device = torch.device("cuda", torch.cuda.current_device()) if "nccl" in name else None
     dist.init_process_group(

@@ -117,7 +117,8 @@ class RollCall:
         if missing or text is None:
             raise WaitTimeoutError(
                 f"Ranks {missing or [0]} of {size} did not join within {timeout:g} s. Check that "
-                "every rank starts, and that each calls jtcoll's init function.",
+                "every rank starts and calls jtcoll's init function. With several hosts, "
+                "MASTER_ADDR must not be a loopback address, even on rank 0's.",
                 missing or [0],
             )
         return call

@@ -9,6 +9,7 @@ import sys
 import torch.distributed as dist
 
 from jtcoll import _group, _network
+from jtcoll._backend import process_group
 from jtcoll._bootstrap import bridge, cuda, default_group, exits, jax_start, launchers, stores
 from jtcoll._compat import torch_runtime
 from jtcoll._engines import registry
@@ -89,7 +90,10 @@ def shutdown() -> None:
         _session.env = _session.world = _session.default_group = None
         if ours is not None and ours is dist.group.WORLD:
             dist.destroy_process_group()
-        _group.close_all()
+        # What is left of Torch's process groups is the caller's.
+        callers = {each._group for each in process_group._open}
+        for group in set(_group._live) - callers:
+            group.close()
         _group.set_world(None)
         bridge.restore_environment()
 
@@ -149,6 +153,13 @@ def _init(backend: str | None, timeout: Timeout) -> _group.Group:
     return world
 
 
+def _leave_everything() -> None:
+    """Closes the caller's process groups too, so that a peer which waits in one hears of it."""
+    shutdown()
+    for each in list(process_group._open):
+        each.shutdown()
+
+
 def _keep_inherited() -> None:
     """Leaks the parent's groups and store in a forked child, whose exit would destroy them.
 
@@ -178,7 +189,7 @@ def _build_bridge(purpose: str, timeout: float) -> bridge.Bridge:
     if jax_runtime.client() is None:
         _start_jax(timeout)
     _session.pid = os.getpid()
-    exits.install(shutdown)
+    exits.install(_leave_everything)
     return bridge.build(purpose, timeout)
 
 

@@ -33,6 +33,7 @@ class BridgeTest(parameterized.TestCase):
         script = """
             group = jtcoll.init_from_jax()
             check_world(group, 0, 1)
+            assert dist.get_backend() == "jtcoll"
             assert jtcoll.init_from_jax() is group is jtcoll.world()
             assert os.environ["MASTER_PORT"] != "1"
             try:
@@ -110,21 +111,24 @@ class BridgeTest(parameterized.TestCase):
         self.assertEqual(second, first | {"RANK": "1", "LOCAL_RANK": "1"})
         self.assertLen(first, 6)
 
-    def test_init_from_torch(self):
+    @parameterized.parameters("gloo", "jtcoll")
+    def test_init_from_torch(self, backend):
         script = """
             rank = int(os.environ["ID"])
             try:
                 jtcoll.init_from_torch()
             except jtcoll.JtcollError as error:
                 print(error)
-            dist.init_process_group("gloo", f"file://{os.getcwd()}/store", rank=rank, world_size=2)
+            backend = os.environ["BACKEND"]
+            dist.init_process_group(backend, f"file://{os.getcwd()}/s", rank=rank, world_size=2)
             group = jtcoll.init_from_torch()
             check_world(group, rank, 2)
             assert group.process_group is dist.group.WORLD and jtcoll.init_from_torch() is group
             jtcoll.shutdown()
             check_world(jtcoll.init_from_torch(), rank, 2)
         """
-        ended = run(script, [{"ID": str(rank), "GLOO_SOCKET_IFNAME": "lo"} for rank in range(2)])
+        shared = {"BACKEND": backend, "GLOO_SOCKET_IFNAME": "lo"}
+        ended = run(script, [shared | {"ID": str(rank)} for rank in range(2)])
         assert_statuses(self, ended, [0, 0])
         self.assertIn("needs a running Torch job", ended[0].output)
 

@@ -73,6 +73,7 @@ class GpuChoiceTest(parameterized.TestCase):
     @parameterized.parameters(
         ("jtcoll", ["a", "b"], "cpu:gloo,cuda:nccl"),
         ("jtcoll", ["a", "a"], "gloo"),
+        ("jtcoll", [None, None], "jtcoll"),
         ("mosaic", ["a", "b"], "cpu:gloo,cuda:nccl"),
         ("mosaic", ["a", "a"], "gloo"),
         ("mosaic", [None, None], "gloo"),
