@@ -6,8 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import buffer_callback, config, core, dispatch, effects
+import jaxlib.version
+from jax._src import buffer_callback, config, core, dispatch, effects, sharding_impls
 from jax._src.interpreters import mlir, pxla
+
+# Writing a program with tokens on several devices to the compilation cache is a segfault there.
+_SAVING_TOKENS_CRASHES = jaxlib.version.__version_info__ < (0, 11, 2)
 
 
 def is_tracing() -> bool:
@@ -43,9 +47,16 @@ def lower_in_order(
         avals_in=[core.abstract_token, *ctx.avals_in],
         avals_out=[core.abstract_token, *ctx.avals_out],
     )
+    if _SAVING_TOKENS_CRASHES and _device_count(ctx.module_context.axis_context) > 1:
+        ctx.module_context.add_host_callback(lambda: None)  # JAX saves no program that has one.
     token, *results = lower(with_tokens, ctx.tokens_in.get(effect), *operands)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({effect: token})))
     return results
+
+
+def _device_count(context: Any) -> int:
+    is_mapped = isinstance(context, sharding_impls.SPMDAxisContext)
+    return int(context.mesh.size if is_mapped else context.num_devices)
 
 
 def lower_buffer_callback(callback: Callable[..., None], ctx: Any, *operands: Any) -> Sequence[Any]:
@@ -82,9 +93,7 @@ class Run:
     def start(self) -> Any:
         """Returns the program's results, which may not be ready."""
         results = self._start()
-        # The next run gets a new token: this one may be failed, or on other processes' devices.
-        token = dispatch.runtime_tokens.current_tokens.pop(self._effect)
-        self._finished = token._buf.addressable_data(0)
+        self._finished = dispatch.runtime_tokens.current_tokens.pop(self._effect)._buf
         return results
 
     def is_running(self) -> bool:
@@ -92,7 +101,8 @@ class Run:
 
     def wait(self) -> None:
         """Raises if the program failed. Ctrl-C interrupts it."""
-        self._finished.block_until_ready()
+        if self._finished is not None:
+            self._finished.block_until_ready()
 
     def forget_failure(self) -> None:
         """Stops JAX from raising this run's error again, in later programs and at exit."""
@@ -104,8 +114,21 @@ def supervise_runs(effect: Any, supervise: Callable[[Run], Any]) -> None:
 
     JAX has no hook for this. It does send every program with an unordered effect through one
     Python method, so the primitive must have one of those too.
+
+    `supervise` must wait for the run. So none need wait for the last one's token, which would take
+    longer to move than a small collective takes, and would pass on its failure.
     """
     execute = pxla.ExecuteReplicated.__call__
+    last_token = dispatch.RuntimeTokenSet.get_token_input
+
+    @functools.cache
+    def ready_token(*devices: Any) -> Any:
+        return last_token(dispatch.RuntimeTokenSet(), effect, list(devices))
+
+    def token(tokens: Any, its_effect: Any, devices: Any) -> Any:
+        if its_effect == effect:
+            return ready_token(*devices)
+        return last_token(tokens, its_effect, devices)
 
     @functools.wraps(execute)
     def call(program: Any, *arguments: Any) -> Any:
@@ -113,4 +136,5 @@ def supervise_runs(effect: Any, supervise: Callable[[Run], Any]) -> None:
             return execute(program, *arguments)
         return supervise(Run(program, effect, lambda: execute(program, *arguments)))
 
+    dispatch.RuntimeTokenSet.get_token_input = token  # type: ignore[method-assign, assignment]
     pxla.ExecuteReplicated.__call__ = call  # type: ignore[method-assign, assignment]

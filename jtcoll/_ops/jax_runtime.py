@@ -10,10 +10,12 @@ when its program has run. JAX would return early, and then a later eager call, e
 torch.distributed on the same connections, could overtake it and pair with the wrong peer call.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import math
+import os
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -24,22 +26,21 @@ import torch
 from jax.extend.core import Effect
 from jax.interpreters import mlir
 
-from jtcoll._compat import jax_primitives
+from jtcoll._compat import jax_primitives, jax_scan
 from jtcoll._engines import registry
 from jtcoll._engines.protocol import Call
 from jtcoll._group import Group
 from jtcoll._interop import local
 from jtcoll._native import cpu
-from jtcoll._ops import table, targets
+from jtcoll._ops import interrupts, table, targets
 from jtcoll._ops.targets import Target
 from jtcoll.errors import JtcollError
 
 _FFI_NAME = "jtcoll_collective"
 _CPU = torch.device("cpu")
-# After Ctrl-C a program gets this long to finish by itself, which leaves its groups usable.
-_GRACE_SECONDS = 1.0
+_EXIT_SECONDS = 5.0
 
-SEVERAL_DEVICES = (
+_SEVERAL_DEVICES = (
     "jtcoll's collectives take each process's own array on one device, but {}. For a global "
     "array, call the collective inside jax.shard_map, over all axes of a mesh with one device in "
     "each process, or pass x.addressable_data(0)."
@@ -73,7 +74,7 @@ def run_eagerly(*operands: Any, call: Call, target: Target) -> list[jax.Array]:
     arrays = [each if isinstance(each, jax.Array) else jax.device_put(each) for each in operands]
     devices = {device for array in arrays for device in array.sharding.device_set}
     if len(devices) > 1:
-        raise ValueError(SEVERAL_DEVICES.format(f"x is on {len(devices)} devices"))
+        raise ValueError(_SEVERAL_DEVICES.format(f"x is on {len(devices)} devices"))
     device = next(iter(devices), None)
     inputs = [local.array_to_tensor(array, device, None) for array in arrays]
     outputs = [
@@ -113,10 +114,10 @@ def _check_one_device(context: Any) -> None:
             if axis not in context.manual_axes
         }
         if math.prod(left.values()) > 1:
-            raise ValueError(SEVERAL_DEVICES.format(f"shard_map leaves out the axes {list(left)}"))
+            raise ValueError(_SEVERAL_DEVICES.format(f"shard_map leaves out the axes {list(left)}"))
     elif context.num_devices > 1:
         raise ValueError(
-            SEVERAL_DEVICES.format(f"this function runs on {context.num_devices} devices")
+            _SEVERAL_DEVICES.format(f"this function runs on {context.num_devices} devices")
         )
 
 
@@ -142,6 +143,8 @@ class _CallbackBinding:
 
 
 _callback_bindings: dict[int, _CallbackBinding] = {}
+_in_flight: dict[jax_primitives.Run, Sequence[Group]] = {}
+_Binding = cpu.FfiBinding | _CallbackBinding
 
 
 def _run_on_buffers(
@@ -150,10 +153,11 @@ def _run_on_buffers(
     """The first buffer of each is the token."""
     binding = _callback_bindings[key]
     try:
-        sources = [torch.from_dlpack(buffer) for buffer in inputs[1:]]
-        results = [torch.from_dlpack(buffer) for buffer in outputs[1:]]
-        stream = torch.cuda.ExternalStream(context.stream) if on_gpu else None
-        with torch.cuda.stream(stream) if on_gpu else contextlib.nullcontext():
+        with contextlib.ExitStack() as stack:
+            if on_gpu:  # The engine queues its work on XLA's stream.
+                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(context.stream)))
+            sources = [torch.from_dlpack(buffer) for buffer in inputs[1:]]
+            results = [torch.from_dlpack(buffer) for buffer in outputs[1:]]
             binding.group._run(call, sources, results)
     except BaseException as error:
         binding.fault = error
@@ -163,34 +167,44 @@ def _run_on_buffers(
 def _supervise(run: jax_primitives.Run) -> Any:
     if len(run.local_devices) > 1:
         raise ValueError(
-            SEVERAL_DEVICES.format(f"this process has {len(run.local_devices)} in the mesh")
+            _SEVERAL_DEVICES.format(f"this process has {len(run.local_devices)} in the mesh")
         )
-    uses = [(use, targets.find(use.target)) for use in run.notes if isinstance(use, _Use)]
-    bindings: list[cpu.FfiBinding | _CallbackBinding] = []
+    uses = [note for note in run.notes if isinstance(note, _Use)]
+    groups = [targets.find(use.target) for use in uses]
+    bindings: list[_Binding] = []
     try:
-        for use, group in uses:
+        _in_flight[run] = groups
+        for use, group in zip(uses, groups, strict=True):
             bindings.append(_bind(use, group))
-        try:
-            results = run.start()
-            run.wait()
-            return results
-        except BaseException as error:
-            if run.is_running():
-                _stop(run, [group for _, group in uses])
-            run.forget_failure()
-            if not isinstance(error, Exception):
-                raise
-            failure = error
-        # Outside the handler, so that XLA's copy of the text is not shown as well.
-        for binding in bindings:
-            binding.raise_fault()
-        raise failure
+        return _finish(run, groups, bindings)
     finally:
+        _in_flight.pop(run, None)
         for binding in bindings:
             binding.release()
 
 
-def _bind(use: _Use, group: Group) -> cpu.FfiBinding | _CallbackBinding:
+def _finish(run: jax_primitives.Run, groups: Sequence[Group], bindings: Sequence[_Binding]) -> Any:
+    try:
+        with interrupts.on_ctrl_c(lambda: _abort(groups)):
+            results = run.start()
+            run.wait()
+        return results
+    except BaseException as error:
+        run.forget_failure()
+        if run.is_running() or not isinstance(error, Exception):
+            # The caller was interrupted. Its program must not go on to pair with later calls.
+            _abort(groups)
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                run.wait()
+            raise
+        failure = error
+    # Outside the handler, so that XLA's copy of the text is not shown as well.
+    for binding in bindings:
+        binding.raise_fault()
+    raise failure
+
+
+def _bind(use: _Use, group: Group) -> _Binding:
     membership = group._enter()
     if not use.native:
         return _CallbackBinding(use.target.key, group)
@@ -202,19 +216,24 @@ def _bind(use: _Use, group: Group) -> cpu.FfiBinding | _CallbackBinding:
     return cpu.FfiBinding(use.target.key, membership.communicator)
 
 
-def _stop(run: jax_primitives.Run, groups: Sequence[Group]) -> None:
-    """Ends a program whose caller was interrupted, so that no later call can overtake it."""
-    deadline = time.monotonic() + _GRACE_SECONDS
-    try:
-        while run.is_running() and time.monotonic() < deadline:
-            time.sleep(0.001)
-    finally:
-        if run.is_running():
-            for group in groups:
-                group.abort()
+def _abort(groups: Sequence[Group]) -> None:
+    for group in groups:
+        group.abort()
 
 
+@atexit.register
+def _end_runs() -> None:
+    """Frees daemon threads. One that left XLA while Python was ending would abort the process."""
+    for groups in list(_in_flight.values()):
+        _abort(groups)
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while _in_flight and time.monotonic() < deadline:
+        time.sleep(0.01)
+
+
+os.register_at_fork(after_in_child=_in_flight.clear)
 jax_primitives.allow_everywhere(Ordered, ordered=True)
 jax_primitives.allow_everywhere(Supervised, ordered=False)
 jax_primitives.supervise_runs(_ORDERED, _supervise)
+jax_scan.never_hoist(_ORDERED)
 jax.ffi.register_ffi_target(_FFI_NAME, cpu.ffi_handler(), platform="cpu")

@@ -141,6 +141,30 @@ class NativeTest(Routes, testing.MultiProcessTestCase):
 
         check(jax.grad(loss)(self.x), torch.func.grad(local_loss)(self.stack)[self.rank])
 
+    @parameterized.parameters(False, True)
+    def test_differentiating_a_scan_moves_no_call_out_of_it(self, checkpoint):
+        def layer(x, weight):
+            x = jtcoll.all_reduce(x, "mean")
+            jtcoll.barrier()
+            # On ranks 1 and 2 this does not depend on the loop, so JAX would do it once, before.
+            scale = jtcoll.broadcast(jnp.ones(oracle.SHAPE) if self.rank else lax.stop_gradient(x))
+            return jnp.sin(x * scale * jtcoll.all_reduce(weight))
+
+        def loss(x, weight):
+            if self.rank == 0:
+                return layer(layer(x, weight), weight).sum()
+            return lax.scan(lambda x, _: (layer(x, weight), None), x, length=2)[0].sum()
+
+        def local_loss(weights):
+            x = self.stack.mean(0)
+            for _ in range(2):
+                x = torch.sin(x * x.detach() * weights.sum(0))
+            return 3 * x.sum()
+
+        gradient = jax.jit(jax.grad(jax.checkpoint(loss) if checkpoint else loss, (0, 1)))
+        expected = torch.func.grad(local_loss)(self.directions)[self.rank]
+        check(gradient(self.x, self.direction)[1], expected)
+
     def test_custom_vjp(self):
         @jax.custom_vjp
         def shared(x):
@@ -203,6 +227,14 @@ class NativeTest(Routes, testing.MultiProcessTestCase):
 
 class GlooTest(Routes, testing.MultiProcessTestCase):
     backend = "gloo"
+
+    def test_lowers_for_cuda_as_a_callback(self):
+        lowered = jax.jit(jtcoll.all_reduce).trace(self.x).lower(lowering_platforms=("cuda",))
+        self.assertIn("xla_buffer_python_gpu_callback", lowered.as_text())
+
+
+class XlaTest(Routes, testing.MultiProcessTestCase):
+    backend = "xla"
 
 
 if __name__ == "__main__":

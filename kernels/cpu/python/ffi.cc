@@ -2,9 +2,11 @@
 //
 // A program names a group by a key, never by an address, since it may come from a cache on disk.
 // Python binds the key to a communicator for the length of each run.
+#include <nanobind/stl/shared_ptr.h>
 #include <unistd.h>
 #include <xla/ffi/api/ffi.h>
 
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 
@@ -17,42 +19,44 @@ namespace {
 namespace ffi = xla::ffi;
 using namespace nb::literals;
 
-// Python holds it until the program has finished.
+// Shared with the handler, whose program may outlast a caller that was interrupted.
+struct Bound {
+  std::shared_ptr<Communicator> communicator;
+  std::exception_ptr fault;  // XLA carries only an error's text, so the error itself waits here.
+};
+
 class FfiBinding {
  public:
-  FfiBinding(int64_t key, Communicator& communicator) : key_(key), communicator_(communicator) {
+  FfiBinding(int64_t key, std::shared_ptr<Communicator> communicator)
+      : key_(key), bound_(new Bound{std::move(communicator), nullptr}) {
     const std::lock_guard lock(mutex_);
-    if (!bound_.emplace(key, this).second) throw Error(ErrorKind::kRefused, kBusyMessage);
+    if (!by_key_.emplace(key, bound_).second) throw Error(ErrorKind::kRefused, kBusyMessage);
   }
   FfiBinding(const FfiBinding&) = delete;
   ~FfiBinding() { release(); }
 
-  static FfiBinding* find(int64_t key) {
+  static std::shared_ptr<Bound> find(int64_t key) {
     const std::lock_guard lock(mutex_);
-    const auto found = bound_.find(key);
-    return found == bound_.end() ? nullptr : found->second;
+    const auto found = by_key_.find(key);
+    return found == by_key_.end() ? nullptr : found->second;
   }
   void release() {
+    const std::shared_ptr<Bound> bound = std::move(bound_);
     const std::lock_guard lock(mutex_);
-    if (!std::exchange(released_, true)) bound_.erase(key_);
+    if (bound) by_key_.erase(key_);
   }
-
-  Communicator& communicator() const { return communicator_; }
-  // XLA carries only an error's text, so the error itself waits here.
-  void keep_fault() { fault_ = std::current_exception(); }
-  void raise_fault() {
-    if (fault_) std::rethrow_exception(std::exchange(fault_, nullptr));
+  // The program must have ended.
+  void raise_fault() const {
+    if (bound_ && bound_->fault) std::rethrow_exception(std::exchange(bound_->fault, nullptr));
   }
 
  private:
   static inline std::mutex mutex_;
   // Never destroyed: XLA's threads may outlive this library's statics.
-  static inline auto& bound_ = *new std::unordered_map<int64_t, FfiBinding*>;
+  static inline auto& by_key_ = *new std::unordered_map<int64_t, std::shared_ptr<Bound>>;
 
   int64_t key_;
-  Communicator& communicator_;
-  std::exception_ptr fault_;
-  bool released_ = false;
+  std::shared_ptr<Bound> bound_;
 };
 
 // XLA runs a small program on the thread that called it, which may be the one that takes Ctrl-C.
@@ -104,8 +108,8 @@ Tensor view(const ffi::AnyBuffer& buffer) {
 ffi::Error run_collective(ffi::Token, ffi::RemainingArgs arguments, ffi::Result<ffi::Token>,
                           ffi::RemainingRets results, int64_t key, ffi::Span<const int32_t> fields,
                           std::string_view tag) {
-  FfiBinding* const binding = FfiBinding::find(key);
-  if (!binding) {
+  const std::shared_ptr<Bound> bound = FfiBinding::find(key);
+  if (!bound) {
     return {ffi::ErrorCode::kFailedPrecondition,
             "A compiled collective was started in a way that jtcoll cannot keep in order. Call it "
             "through jax.jit. If you did, this JAX is too new: upgrade jtcoll."};
@@ -129,10 +133,10 @@ ffi::Error run_collective(ffi::Token, ffi::RemainingArgs arguments, ffi::Result<
                        .inputs = std::span(views).first(arguments.size()),
                        .outputs = std::span(views).subspan(arguments.size())};
     XlaCaller caller;
-    run(binding->communicator(), call, caller);
+    run(*bound->communicator, call, caller);
     return ffi::Error::Success();
   } catch (const std::exception& error) {
-    binding->keep_fault();
+    bound->fault = std::current_exception();
     return ffi::Error::Internal(error.what());
   }
 }
@@ -154,7 +158,7 @@ void bind_ffi(nb::module_& module) {
       "ffi_handler", [] { return nb::capsule(reinterpret_cast<void*>(kHandler)); },
       nb::sig("def ffi_handler() -> object"), "The capsule for jax.ffi.register_ffi_target.");
   nb::class_<FfiBinding>(module, "FfiBinding", "Lets compiled programs reach a group by `key`.")
-      .def(nb::init<int64_t, Communicator&>(), "key"_a, "communicator"_a, nb::keep_alive<1, 3>())
+      .def(nb::init<int64_t, std::shared_ptr<Communicator>>(), "key"_a, "communicator"_a)
       .def("release", &FfiBinding::release)
       .def("raise_fault", &FfiBinding::raise_fault, "Raises what made a program fail, if any.");
 }

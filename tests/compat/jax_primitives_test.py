@@ -1,0 +1,99 @@
+"""The private parts of JAX behind its collectives are where jtcoll expects them."""
+
+import jax
+import numpy as np
+from absl.testing import absltest, parameterized
+from jax.extend.core import Effect, Primitive
+from jax.interpreters import mlir
+
+from jtcoll._compat import jax_primitives, jax_scan
+
+
+class Ordered(Effect):
+    pass
+
+
+class Unordered(Effect):
+    pass
+
+
+ORDERED = Ordered()
+EFFECTS = {ORDERED, Unordered()}
+seen = []
+
+
+def lower(ctx):
+    def emit(ctx, token):
+        return jax_primitives.lower_buffer_callback(lambda *_: seen.append("ran"), ctx, token)
+
+    jax_primitives.attach(ctx, "note")
+    return jax_primitives.lower_in_order(ctx, ORDERED, emit, ())
+
+
+def supervise(run):
+    seen.append((list(run.notes), len(run.local_devices)))
+    results = run.start()
+    run.wait()
+    assert not run.is_running()
+    return results
+
+
+mark_p = Primitive("mark")
+mark_p.multiple_results = True
+mark_p.def_effectful_abstract_eval(lambda: ([], EFFECTS))
+mlir.register_lowering(mark_p, lower, cacheable=False)
+
+
+def marked(x):
+    mark_p.bind()
+    return x * x
+
+
+class JaxPrimitivesTest(parameterized.TestCase):
+    @classmethod
+    def setUpClass(cls):
+        jax_primitives.allow_everywhere(Ordered, ordered=True)
+        jax_primitives.allow_everywhere(Unordered, ordered=False)
+        jax_primitives.supervise_runs(ORDERED, supervise)
+        jax_scan.never_hoist(ORDERED)
+
+    def setUp(self):
+        seen.clear()
+
+    def test_every_run_is_supervised(self):
+        for run in (jax.jit(marked), jax.jit(marked).lower(1.0).compile()):
+            for _ in range(3):
+                run(1.0)
+        self.assertEqual(
+            seen,
+            [(["note"], 1), "ran"] * 6,
+            "Programs with effects no longer all start in pxla.ExecuteReplicated.__call__.",
+        )
+
+    @parameterized.parameters(False, True)
+    def test_effects_stay_in_a_scan(self, checkpoint):
+        def loss(x):
+            return jax.lax.scan(lambda c, _: (marked(c) * x, None), x, length=3)[0]
+
+        gradient = jax.jit(jax.grad(jax.checkpoint(loss) if checkpoint else loss))(1.0)
+        self.assertEqual(gradient, 15)
+        self.assertEqual(seen.count("ran"), 3, "Hoisting in lax.control_flow.loops has changed.")
+
+    def test_trace_state(self):
+        def look(x):
+            seen.append((jax_primitives.is_tracing(), jax_primitives.checks_varying_axes()))
+            return x
+
+        mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("x",))
+        look(1.0)
+        jax.eval_shape(look, 1.0)
+        jax.eval_shape(jax.shard_map(look, mesh=mesh, in_specs=jax.P(), out_specs=jax.P()), 1.0)
+        self.assertEqual(
+            seen,
+            [(False, False), (True, False), (True, True)],
+            "core.trace_state_clean or config._check_vma has changed.",
+        )
+
+
+if __name__ == "__main__":
+    absltest.main()
