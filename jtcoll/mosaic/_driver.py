@@ -1,0 +1,93 @@
+"""The few calls to the CUDA driver that a launch needs."""
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+
+from jtcoll.errors import JtcollError
+
+_MULTIPROCESSORS, _MAJOR, _MINOR = 16, 75, 76  # CUdevice_attribute
+_PORTABLE_AND_MAPPED = 0x1 | 0x2  # CU_MEMHOSTALLOC_*
+_NOT_READY = 600  # CUresult
+
+
+class Gpu:
+    """A GPU that can run Mosaic kernels. `with` makes Torch's context on it current.
+
+    Torch makes a context current only when it first needs one on a thread, and the plugin aborts
+    the process if it launches without.
+    """
+
+    def __init__(self, index: int) -> None:
+        try:
+            self._driver = ctypes.CDLL("libcuda.so.1")
+        except OSError as error:
+            raise JtcollError(f"CUDA tensors need an NVIDIA GPU and its driver: {error}") from None
+        self.index = index
+        self._device = ctypes.c_int()
+        self._call("cuInit", 0)
+        self._call("cuDeviceGet", ctypes.byref(self._device), index)
+        major, minor = self.capability = self._attribute(_MAJOR), self._attribute(_MINOR)
+        if major < 9:
+            raise JtcollError(
+                f"Mosaic GPU needs compute capability 9.0 (sm_90, Hopper) or newer, but "
+                f'cuda:{index} is sm_{major}{minor}. Use backend="nccl" on this GPU.'
+            )
+        self.multiprocessors = self._attribute(_MULTIPROCESSORS)
+        self._context = ctypes.c_void_p()
+        self._call("cuDevicePrimaryCtxRetain", ctypes.byref(self._context), self._device)
+        self._push = self._driver.cuCtxPushCurrent_v2
+        self._pop = self._driver.cuCtxPopCurrent_v2
+
+    def __enter__(self) -> None:
+        if result := self._push(self._context):
+            raise self._error("cuCtxPushCurrent", result)
+
+    def __exit__(self, *_: object) -> None:
+        self._pop(None)
+
+    def is_done(self, stream: int) -> bool:
+        with self:
+            result = self._driver.cuStreamQuery(ctypes.c_void_p(stream))
+        if result not in (0, _NOT_READY):
+            raise self._error("cuStreamQuery", result)
+        return bool(result == 0)
+
+    def synchronize(self) -> None:
+        with self:
+            self._call("cuCtxSynchronize")
+
+    def pinned_zeros(self, shape: tuple[int, ...]) -> np.ndarray[Any, np.dtype[np.int32]]:
+        """Returns host memory that kernels reach at the same address.
+
+        It is never freed, because compiled kernels hold its address.
+        """
+        count, address = int(np.prod(shape)), ctypes.c_void_p()
+        with self:
+            size = ctypes.c_size_t(4 * count)
+            self._call("cuMemHostAlloc", ctypes.byref(address), size, _PORTABLE_AND_MAPPED)
+        array = np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_int32)), shape)
+        array.fill(0)
+        return array
+
+    def _attribute(self, attribute: int) -> int:
+        value = ctypes.c_int()
+        self._call("cuDeviceGetAttribute", ctypes.byref(value), attribute, self._device)
+        return value.value
+
+    def _call(self, name: str, *arguments: Any) -> None:
+        if result := getattr(self._driver, name)(*arguments):
+            raise self._error(name, result)
+
+    def _error(self, name: str, result: int) -> JtcollError:
+        text = ctypes.c_char_p()
+        self._driver.cuGetErrorString(result, ctypes.byref(text))
+        reason = (text.value or b"unknown error").decode()
+        return JtcollError(f"{name} failed on cuda:{self.index}: {reason} ({result}).")
+
+
+@functools.cache
+def gpu(index: int) -> Gpu:
+    return Gpu(index)

@@ -1,0 +1,75 @@
+"""The host's operations on a semaphore in GPU memory."""
+
+import collections
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from jtcoll.errors import JtcollError
+from jtcoll.mosaic import _driver, _loading
+from jtcoll.mosaic._loading import Program
+from jtcoll.mosaic._status import Status
+from jtcoll_kernels.mosaic import semaphore_signal, semaphore_wait
+from jtcoll_kernels.mosaic.support import sync
+
+
+class _Waiter(NamedTuple):
+    """A wait kernel with a record of its own, so that a timeout fails no other wait."""
+
+    status: Status
+    program: Program
+
+
+# The waiters that no thread is using, by device index, slots and decrement.
+_idle: dict[tuple[int, int, bool], list[_Waiter]] = collections.defaultdict(list)
+
+
+def signal(counters: torch.Tensor, slot: int, inc: int) -> None:
+    _signaller(counters.device.index, len(counters))([counters, slot, inc])
+
+
+def wait(
+    counters: torch.Tensor,
+    slot: int,
+    value: int,
+    decrement: bool,
+    timeout: float,
+    check_peers: Callable[[], None],
+) -> bool:
+    index, slots = counters.device.index, len(counters)
+    # Loading a kernel waits for running ones, so the one that could end this wait loads first.
+    _signaller(index, slots)
+    idle = _idle[index, slots, decrement]
+    try:
+        waiter = idle.pop()
+    except IndexError:
+        status = Status(_driver.gpu(index))
+        waiter = _Waiter(status, _loading.load(semaphore_wait.build(slots, decrement), status))
+    cause = None
+    try:
+        waiter.program([counters, slot, value, sync.milliseconds(timeout)])
+        try:
+            waiter.status.wait_for_stream(check_peers)
+        except JtcollError as error:
+            # A peer may have signalled just before it went, and then the kernel still passes.
+            cause = error
+            waiter.status.stop()
+            waiter.status.wait_for_stream()
+    except BaseException:
+        waiter.status.stop()  # Its kernel may not have started yet, so it is never used again.
+        raise
+    reached = not waiter.status.failed
+    if not reached:
+        torch.cuda.current_stream(counters.device).synchronize()  # Lanes may still be writing.
+    waiter.status.clear()
+    idle.append(waiter)
+    if cause is not None and not reached:
+        raise cause
+    return reached
+
+
+@functools.cache
+def _signaller(index: int, slots: int) -> Program:
+    return _loading.load(semaphore_signal.build(slots), Status(_driver.gpu(index)))

@@ -1,0 +1,96 @@
+"""One rank's side of the collective kernels, over symmetric memory that the caller provides."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from jtcoll.mosaic import _launcher, _loading
+from jtcoll.mosaic._arguments import ALIGNMENT
+from jtcoll.mosaic._interpreter import Interpreter
+from jtcoll.mosaic._status import Status
+from jtcoll.mosaic._tracing import NUMPY_DTYPES, TORCH_DTYPES
+from jtcoll_kernels.mosaic import barrier, device_id
+from jtcoll_kernels.mosaic.support import sync
+from jtcoll_kernels.mosaic.support.kernel import Kernel
+from jtcoll_kernels.mosaic.support.staging import Plan
+
+Build = Callable[..., Kernel]
+
+# A block is one warpgroup, so an SM holds two whatever their registers. With no more blocks than
+# SMs, they are all resident, even if two ranks share the GPU.
+_MOST_BLOCKS = 128
+# A block moves this many tiles between two barriers. With 128 blocks it makes 64 MiB a rank.
+_TILES_PER_ROUND = 32
+
+
+def make_plan(rank: int, size: int, *, multiprocessors: int, timeout: float) -> Plan:
+    blocks = min(multiprocessors, _MOST_BLOCKS)
+    return Plan(rank, size, blocks, _TILES_PER_ROUND // size, sync.milliseconds(timeout))
+
+
+def buffer_bytes(plan: Plan) -> int:
+    """Returns the size of a rank's buffer: its mailboxes, its counters and its table of ids."""
+    return sum(_section_bytes(plan))
+
+
+def _section_bytes(plan: Plan) -> list[int]:
+    mailboxes = math.prod(plan.mailbox_type(np.dtype(np.uint8)).shape)
+    counters = 4 * math.prod(plan.counter_type.shape)
+    return [-(-each // ALIGNMENT) * ALIGNMENT for each in (mailboxes, counters, 4 * plan.size)]
+
+
+class Team:
+    """Every rank must run the same kernels in the same order, each after the last has finished."""
+
+    def __init__(self, plan: Plan, buffers: Sequence[torch.Tensor], status: Status | None) -> None:
+        """Takes every rank's zeroed uint8 buffer. `status` is None for CPU tensors."""
+        self.plan = plan
+        self._status = status
+        sections = zip(*[buffer.split(_section_bytes(plan)) for buffer in buffers], strict=True)
+        self._mailboxes, self._counters, self._tables = sections
+        self._pointers = [each.data_ptr() for each in (*self._mailboxes, *self._counters)]
+        self._programs: dict[Hashable, tuple[_loading.Program, Kernel]] = {}
+
+    def load(self, build: Build, *options: Any) -> tuple[_loading.Program, Kernel]:
+        """Loads `build(plan, *options)`, if it is new. Options may include Torch dtypes."""
+        loaded = self._programs.get((build, options))
+        if loaded is None:
+            kernel = build(self.plan, *[NUMPY_DTYPES.get(each, each) for each in options])
+            loaded = self._programs[build, options] = _loading.load(kernel, self._status), kernel
+        return loaded
+
+    def run(
+        self, build: Build, x: torch.Tensor, out: torch.Tensor, count: int, *options: Any
+    ) -> None:
+        """Runs a collective on contiguous tensors, which hold rows of `count` elements."""
+        program, kernel = self.load(build, *options)
+        if isinstance(program, Interpreter):
+            shared = _typed(kernel, [*self._mailboxes, *self._counters])
+            program([_bytes_of(x), _bytes_of(out), count, *shared])
+        else:
+            words = map(_launcher.pointer, (x.data_ptr(), out.data_ptr(), count))
+            program.launch([*words, *self._pointers])
+
+    def barrier(self) -> None:
+        program, kernel = self.load(barrier.build)
+        program(_typed(kernel, self._counters))
+
+    def gather_ids(self, own: int, out: torch.Tensor) -> None:
+        """Writes every rank's `own` to `out`, an int32 tensor with an element for each."""
+        program, kernel = self.load(device_id.build)
+        program([own, out, *_typed(kernel, [*self._tables, *self._counters])])
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def _typed(kernel: Kernel, sections: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Views sections of the buffers as a kernel's last arguments."""
+    return [
+        section.view(TORCH_DTYPES[each.dtype])[: each.size].view(each.shape)
+        for section, each in zip(sections, kernel.argument_types[-len(sections) :], strict=True)
+    ]
