@@ -1,0 +1,158 @@
+"""backend="mosaic" and Semaphore on CUDA tensors, with ranks as threads and simulated PTX.
+
+Torch's symmetric memory is replaced by shared host memory. None of this is a GPU run.
+"""
+
+import logging
+import threading
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from absl.testing import absltest
+
+import jtcoll
+from jtcoll import _group, mosaic
+from jtcoll._compat import symmetric_memory
+from jtcoll._symmetric import cuda as symmetric_cuda
+from jtcoll.mosaic import _status
+from tests.mosaic import mock_gpu
+from tests.mosaic.mock_gpu import cuda
+
+
+class EngineTest(mock_gpu.TestCase):
+    def start(self, timeout=60.0):
+        """Returns both ranks of a group."""
+        mock_gpu.driver.simulate = True
+        posted, both, self.overlaps = {}, threading.Barrier(2), []
+
+        def rendezvous(local, name, *, overlapping):
+            self.overlaps.append(overlapping)
+            posted[self.ranks[threading.get_ident(), name]] = local
+            both.wait(60)
+            buffers = [posted[0], posted[1]]
+            both.wait(60)
+            return buffers
+
+        def register_group(name, store, rank, size):
+            self.ranks[threading.get_ident(), name] = rank
+
+        self.ranks = {}
+        self.enter_context(
+            mock.patch.multiple(
+                symmetric_memory,
+                empty=lambda nbytes, _: cuda(torch.full((nbytes,), 99, dtype=torch.uint8)),
+                uses_nvshmem=lambda _: False,
+                register_group=register_group,
+                rendezvous=rendezvous,
+            )
+        )
+        store = dist.HashStore()
+        groups = mock_gpu.on_threads(
+            2, lambda rank: _group.Group(store, rank, 2, backend="mosaic", timeout=30.0)
+        )
+        for group in groups:
+            group._membership.timeout = timeout  # Kernels take it from here, and set-up does not.
+            self.addCleanup(group.close)
+        return groups
+
+    def test_collectives_in_place_strided_and_on_two_streams(self):
+        groups = self.start()
+        inputs = torch.randn(2, 6, 50)
+
+        def run(rank):
+            group, x = groups[rank], cuda(inputs[rank])
+            with mock_gpu.stream(8):
+                columns = jtcoll.all_gather(x.T, axis=1, group=group)
+            [engine] = [each for device, each in group._engines.items() if device.type == "cuda"]
+            first = engine._stream
+            with mock_gpu.stream(16):
+                jtcoll.all_reduce(x, out=x, group=group)
+                engine._stream.wait_stream.assert_called_once_with(first)
+                jtcoll.barrier(group=group)
+            self.assertTrue(torch.equal(columns, torch.cat([*inputs]).T))
+            self.assertTrue(torch.equal(x, inputs[0] + inputs[1]))
+
+        mock_gpu.on_threads(2, run)
+        streams = sorted(launch.stream for launch in mock_gpu.driver.launches)
+        self.assertEqual(streams, [8, 8, 16, 16, 16, 16])
+        self.assertEqual(self.overlaps, [True, True])
+
+    def time_out_rank_0(self):
+        groups = self.start(timeout=0.05)
+        mock_gpu.on_threads(2, lambda rank: groups[rank]._engine(mock_gpu.DEVICE))
+        jtcoll.all_reduce(cuda(torch.ones(4)), group=groups[0])
+        return groups
+
+    def test_a_timeout_fails_the_group_on_every_rank(self):
+        groups = self.time_out_rank_0()
+        with self.assertRaisesRegex(jtcoll.WaitTimeoutError, "rank 1"):
+            mosaic.synchronize()
+        mosaic.synchronize()
+        for group in groups:
+            with self.assertRaises(jtcoll.WaitTimeoutError) as raised:
+                jtcoll.all_reduce(cuda(torch.ones(4)), group=group)
+            self.assertEqual(raised.exception.missing, (1,))
+        self.assertLen(mock_gpu.driver.launches, 1)
+
+    def test_the_next_call_raises_a_timeout(self):
+        group, _ = self.time_out_rank_0()
+        with self.assertRaisesRegex(jtcoll.WaitTimeoutError, "rank 1"):
+            jtcoll.all_reduce(cuda(torch.ones(4)), group=group)
+
+    def test_closing_logs_a_timeout_that_nobody_heard_of(self):
+        watched = len(_status.watched)
+        groups = self.time_out_rank_0()
+        with self.assertLogs("jtcoll", logging.ERROR) as logs:
+            for group in groups:
+                group.close()
+        self.assertRegex("".join(logs.output), "timed out waiting for rank 1")
+        self.assertLen(_status.watched, watched)
+
+    def test_abort_ends_a_kernel_that_is_waiting(self):
+        groups = self.start(timeout=600.0)
+        mock_gpu.on_threads(2, lambda r: jtcoll.all_reduce(cuda(torch.ones(4)), group=groups[r]))
+        threading.Timer(0.2, groups[0].abort).start()
+        with self.assertRaisesRegex(jtcoll.JtcollError, "abort"):
+            jtcoll.all_reduce(cuda(torch.ones(4)), group=groups[0])
+            mosaic.synchronize()
+
+    def test_torchs_detailed_debugging_compares_the_calls(self):
+        groups = self.start()
+
+        def run(rank):
+            with self.assertRaisesRegex(jtcoll.MismatchError, r"(?s)\[4\].*\[5\]"):
+                jtcoll.all_reduce(cuda(torch.ones(4 + rank)), group=groups[rank])
+
+        with mock.patch.object(dist, "get_debug_level", lambda: dist.DebugLevel.DETAIL):
+            mock_gpu.on_threads(2, run)
+        self.assertEmpty(mock_gpu.driver.launches)
+
+    def test_allocation_is_zeroed_and_fails_on_every_rank_together(self):
+        groups = self.start()
+        real = symmetric_memory.empty
+
+        def run(rank):
+            def allocate(nbytes):
+                return symmetric_cuda.allocate(groups[rank], nbytes, mock_gpu.DEVICE)
+
+            self.assertEqual([each.tolist() for each in allocate(3)], [[0, 0, 0]] * 2)
+            self.assertEqual([len(each) for each in allocate(0)], [0, 0])
+            with self.assertRaisesRegex(jtcoll.MismatchError, r"\[8, 9\]"):
+                allocate(8 + rank)
+            with self.assertRaisesRegex(jtcoll.JtcollError, "could not allocate 7 bytes.*no room"):
+                allocate(7)
+
+        first = threading.Lock()
+
+        def empty(nbytes, device):
+            if nbytes == 7 and first.acquire(blocking=False):
+                raise torch.OutOfMemoryError("no room")
+            return real(nbytes, device)
+
+        with mock.patch.object(symmetric_memory, "empty", empty):
+            mock_gpu.on_threads(2, run)
+
+
+if __name__ == "__main__":
+    absltest.main()

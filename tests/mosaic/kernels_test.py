@@ -1,0 +1,190 @@
+"""Runs every kernel across real processes, on CPU tensors, with one rank slowed at a time."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import random
+import time
+from unittest import mock
+
+import torch
+from absl.testing import parameterized
+
+import jtcoll
+from jtcoll import testing
+from jtcoll.mosaic import _loading, _team
+from jtcoll.mosaic._interpreter import memory
+from jtcoll_kernels.mosaic import semaphore_signal, semaphore_wait
+from jtcoll_kernels.mosaic.support import sync, tiles
+from jtcoll_kernels.mosaic.support.staging import Plan
+from tests.mosaic.kernel_cases import CASES, DTYPES, NAMED
+
+# Only a kernel that is still right with a barrier gone makes this many tries.
+MOST_TRIES = 300
+
+
+@contextlib.contextmanager
+def delayed(pause):
+    """Sleeps for `pause()` seconds before each of a kernel's reads and writes."""
+
+    def slow(access):
+        def slowly(*args):
+            time.sleep(pause())
+            return access(*args)
+
+        return slowly
+
+    with mock.patch.multiple(memory, read=slow(memory.read), write=slow(memory.write)):
+        yield
+
+
+@contextlib.contextmanager
+def dropping_barrier(index):
+    """Leaves one barrier out of the kernel that is traced. Yields the count of them all."""
+    real, calls = sync.barrier, itertools.count()
+
+    def barrier(*args, **kwargs):
+        if next(calls) != index:
+            real(*args, **kwargs)
+
+    with mock.patch.object(sync, "barrier", barrier):
+        yield calls
+
+
+class Kernels:
+    def setUp(self):
+        super().setUp()
+        self.rank, self.size = jtcoll.world().rank, jtcoll.world().size
+
+    def make_team(self):
+        plan = Plan(self.rank, self.size, blocks=2, depth=1, timeout_ms=120_000)
+        buffers = jtcoll.world()._membership.allocate(_team.buffer_bytes(plan))
+        return _team.Team(plan, buffers, None)
+
+    def slow_in_turn(self, turn):
+        return delayed(lambda: 0.001 * (turn % self.size == self.rank))
+
+    def is_right(self, team, name, dtype, count, seed):
+        case = CASES[name]
+        inputs = case.inputs(self.size, count, dtype, seed)
+        expected = case.expected(inputs, self.rank)
+        # The neighbours show a write outside the output, and leave it misaligned.
+        room = torch.full((expected.numel() + 2,), 7, dtype=dtype)
+        out = room[1:-1].view(expected.shape)
+        case.run(team, inputs[self.rank], out)
+        return torch.equal(out, expected) and room[0] == room[-1] == 7
+
+    def gathers_ids(self, team, seed):
+        ids = torch.empty(self.size, dtype=torch.int32)
+        team.gather_ids(10 * seed + self.rank, ids)
+        return ids.tolist() == [10 * seed + rank for rank in range(self.size)]
+
+    def orders_writes(self, team, shared, seed):
+        """Only a barrier kernel stands between each rank's write and the others' reads."""
+        time.sleep(0.001 * (seed % self.size == self.rank))
+        shared[seed] = seed + 1
+        team.barrier()
+        return all(jtcoll.peer_view(shared, rank)[seed] == seed + 1 for rank in range(self.size))
+
+    def check_needs_each_barrier(self, barriers, is_right):
+        """`is_right(team, seed)` must hold, and must fail on some rank once any barrier goes."""
+        team = self.make_team()
+        for seed in range(self.size):
+            with self.slow_in_turn(seed), dropping_barrier(None) as calls:
+                self.assertTrue(is_right(team, seed))
+            self.assertEqual(next(calls), 0 if seed else barriers)
+        for index in range(barriers):
+            team = self.make_team()
+            for seed in range(self.size + 10 * index, MOST_TRIES, 2):
+                with self.slow_in_turn(seed // 2), dropping_barrier(index):
+                    right = [is_right(team, seed), is_right(team, seed + 1)]
+                if not jtcoll.all_reduce(torch.tensor(all(right)), "and"):
+                    break
+            else:
+                self.fail(f"Nothing went wrong without barrier {index}.")
+
+    def check_collective_needs_each_barrier(self, name):
+        count = 2 * self.size * tiles.TILE_BYTES // 4
+        self.check_needs_each_barrier(
+            2, lambda team, seed: self.is_right(team, name, torch.float32, count, seed)
+        )
+
+    def test_device_id_needs_each_barrier(self):
+        self.check_needs_each_barrier(2, self.gathers_ids)
+
+    def test_barrier_kernel_needs_its_barrier(self):
+        shared = jtcoll.symmetric_empty(MOST_TRIES + 1, torch.int32)
+        self.check_needs_each_barrier(1, lambda team, seed: self.orders_writes(team, shared, seed))
+
+    def test_any_kernels_back_to_back_with_random_delays(self):
+        team, shared, own = self.make_team(), random.Random(0), random.Random(self.rank)
+        calls = list(itertools.product(CASES, DTYPES)) * 2
+        shared.shuffle(calls)
+        with delayed(lambda: 0.002 * (own.random() < 0.05)):
+            for seed, (name, dtype) in enumerate(calls):
+                tile = tiles.TILE_BYTES // dtype.itemsize
+                count = shared.choice(
+                    [0, 1, tile - 1, tile, 2 * self.size * tile + 1, 5 * tile + 9]
+                )
+                self.assertTrue(self.is_right(team, name, dtype, count, seed), (name, dtype, count))
+                if seed % 5 == 0:
+                    self.assertTrue(self.gathers_ids(team, seed))
+
+    def test_semaphore_kernels_order_writes_and_share_the_hosts_counters(self):
+        semaphore, data = jtcoll.Semaphore(2), jtcoll.symmetric_empty(4, torch.int32)
+        signal = _loading.load(semaphore_signal.build(2), None)
+        wait = _loading.load(semaphore_wait.build(2, True), None)
+        right = (self.rank + 1) % self.size
+        for turn in range(4):
+            time.sleep(0.005 * (turn % self.size == self.rank))
+            jtcoll.peer_view(data, right)[turn] = turn + 1
+            if turn & 1:
+                semaphore.signal(right, 3, slot=1)
+            else:
+                signal([jtcoll.peer_view(semaphore.tensor, right), 1, 3])
+            if turn & 2:
+                semaphore.wait(3, slot=1)
+            else:
+                wait([semaphore.tensor, 1, 3, 120_000])
+            self.assertEqual(data[turn], turn + 1)
+        self.assertEqual(semaphore.tensor.tolist(), [0, 0])
+
+
+class TwoRanksTest(Kernels, testing.MultiProcessTestCase):
+    world_size = 2
+
+    @parameterized.named_parameters(NAMED)
+    def test_needs_each_barrier(self, name):
+        self.check_collective_needs_each_barrier(name)
+
+
+class ThreeRanksTest(Kernels, testing.MultiProcessTestCase):
+    world_size = 3
+
+    @parameterized.named_parameters(NAMED)
+    def test_needs_each_barrier(self, name):
+        self.check_collective_needs_each_barrier(name)
+
+
+class EightRanksTest(parameterized.TestCase):
+    def test_every_collective_on_threads(self):
+        plans = [Plan(rank, 8, blocks=1, depth=1, timeout_ms=120_000) for rank in range(8)]
+        buffers = [torch.zeros(_team.buffer_bytes(plan), dtype=torch.uint8) for plan in plans]
+        count = 9 * tiles.TILE_BYTES // 2 + 5
+        inputs = {name: case.inputs(8, count, torch.bfloat16, 0) for name, case in CASES.items()}
+
+        def run(plan):
+            team, wrong = _team.Team(plan, buffers, None), []
+            for name, case in CASES.items():
+                expected = case.expected(inputs[name], plan.rank)
+                out = torch.ones_like(expected)
+                case.run(team, inputs[name][plan.rank], out)
+                wrong += [name] * (not torch.equal(out, expected))
+            return wrong
+
+        with concurrent.futures.ThreadPoolExecutor(8) as pool:
+            self.assertEqual(list(pool.map(run, plans)), [[]] * 8)
+
+
+if __name__ == "__main__":
+    testing.main()

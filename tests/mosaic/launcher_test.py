@@ -1,0 +1,199 @@
+"""torch_kernel on CUDA tensors, through JAX's real plugin into a mock driver. Not a GPU run."""
+
+import os
+import pathlib
+import runpy
+import threading
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import torch
+from absl.testing import absltest, parameterized
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+import jtcoll
+from jtcoll import mosaic
+from jtcoll.mosaic import _driver
+from jtcoll_kernels.mosaic.support import emit
+from tests.mosaic import low_level_kernels, mock_gpu
+from tests.mosaic.mock_gpu import cuda
+
+F32 = jax.ShapeDtypeStruct((2, 256), jnp.float32)
+EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "ring_all_gather.py"
+
+
+def subtract(x, y, out):
+    row = lax.axis_index("row")
+    out[row] = x[row] - y[row]
+
+
+def make(body, **options):
+    return mosaic.torch_kernel(plgpu.kernel(body, **options))
+
+
+def make_subtract():
+    return make(subtract, out_type=F32, grid=(2,), grid_names=("row",))
+
+
+def counters(count):
+    return cuda(torch.zeros(count, dtype=torch.int32))
+
+
+class LauncherTest(mock_gpu.TestCase):
+    def test_passes_the_stream_grid_and_pointers_and_never_waits(self):
+        driver, kernel = mock_gpu.driver, make_subtract()
+        modules, synchronizations = len(driver.modules), driver.synchronizations
+        for stream in (0, 0x7F00_1234_5678):
+            x, y = cuda(torch.randn(2, 256)), cuda(torch.randn(2, 256))
+            with mock_gpu.stream(stream):
+                out = kernel(x, y)
+            launch = driver.launches.pop()
+            self.assertEqual(launch[1:4], (stream, (2, 1, 1), (128, 1, 1)))
+            self.assertCountEqual(launch.parameters, [each.data_ptr() for each in (x, y, out)])
+            self.assertEqual((out.device, out.shape, out.dtype), (x.device, x.shape, x.dtype))
+        self.assertEmpty(driver.launches)
+        self.assertLen(driver.modules, modules + 1)
+        self.assertEqual(driver.synchronizations, synchronizations)
+
+    def test_each_pointer_reaches_its_own_ref_from_any_thread(self):
+        mock_gpu.driver.simulate = True
+        kernel, x, y = make_subtract(), torch.randn(2, 256), torch.randn(2, 256)
+        for out in mock_gpu.on_threads(2, lambda _: kernel(cuda(x), cuda(y))):
+            self.assertTrue(torch.equal(out, x - y))
+
+    def test_compiles_again_for_a_new_signature(self):
+        kernel, before = make(lambda x: x.set(x[...] * 2)), len(mock_gpu.driver.modules)
+        for shape, dtype in [(128, torch.float32), (256, torch.float32), (128, torch.int32)] * 2:
+            self.assertEqual(kernel(cuda(torch.ones(shape, dtype=dtype))), ())
+        self.assertLen(mock_gpu.driver.modules, before + 3)
+        self.assertLen(mock_gpu.driver.launches, 6)
+
+    @parameterized.parameters("Lane", "Warpgroup")
+    def test_signal_wait_and_barrier(self, semantics):
+        def body(own, others, amount):
+            mosaic.signal(own.at[1], amount[0])
+            mosaic.wait(own.at[1], 2)
+            mosaic.barrier([others], 0)
+
+        mock_gpu.driver.simulate = True
+        params = plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics[semantics])
+        own = counters(2)
+        make(body, compiler_params=params)(own, counters(1), cuda(torch.tensor([5]).int()))
+        mosaic.synchronize()
+        self.assertEqual(own.tolist(), [0, 3])
+
+    def test_a_timeout_is_raised_once_by_synchronize_or_the_next_launch(self):
+        mock_gpu.driver.simulate = True
+        kernel = make(lambda own: mosaic.wait(own.at[0], timeout=0.01))
+        for report in (mosaic.synchronize, lambda: kernel(counters(1))):
+            kernel(counters(1))
+            with self.assertRaisesRegex(jtcoll.WaitTimeoutError, "cuda:0 timed out"):
+                report()
+            mosaic.synchronize()
+        own = counters(1)
+        threading.Timer(0.3, own.fill_, (1,)).start()
+        make(lambda own: mosaic.wait(own.at[0], timeout=60))(own)  # It has not been stopped.
+        mosaic.synchronize()
+
+    def test_a_timeout_traps_if_other_warpgroups_could_be_waiting(self):
+        def body(own):
+            mosaic.wait(own.at[0], timeout=0.01)
+
+        mock_gpu.driver.simulate = True
+        make(body, num_threads=2, thread_name="thread")(counters(1))
+        with self.assertRaises(mock_gpu.ptx_simulator.Trap):
+            mock_gpu.driver.check()
+        with self.assertRaises(jtcoll.WaitTimeoutError):
+            mosaic.synchronize()
+
+    def test_pallas_semaphores_get_a_zeroed_buffer_of_their_full_size(self):
+        def body(out):
+            pl.semaphore_signal(pl.get_global(plgpu.SemaphoreType.REGULAR((64,))).at[63])
+            out[...] = jnp.zeros(F32.shape, F32.dtype)
+
+        with mock.patch.object(torch, "zeros", wraps=torch.zeros) as zeros:
+            out = mosaic.torch_kernel(plgpu.kernel(body, out_type=F32), device="cuda")()
+        zeros.assert_called_once_with((64,), dtype=torch.int32, device=mock_gpu.DEVICE)
+        self.assertIn(out.data_ptr(), mock_gpu.driver.launches[0].parameters)
+
+    def test_the_example(self):
+        kernel, size = runpy.run_path(str(EXAMPLE))["ring_kernel"], 3
+        mock_gpu.driver.simulate = True
+        inputs = torch.randn(size, 1024)
+        rows = [cuda(torch.zeros(size, 1024)) for _ in range(size)]
+        all_counters = [counters(4).view(2, 2) for _ in range(size)]
+
+        def run(rank):
+            right = rows[(rank + 1) % size]
+            return kernel(cuda(inputs[rank]), rows[rank], right, all_counters, rank=rank)
+
+        for out in mock_gpu.on_threads(size, run):
+            self.assertTrue(torch.equal(out, inputs))
+        mosaic.synchronize()
+
+    def test_a_low_level_kernel_returns_its_inout_argument(self):
+        mock_gpu.driver.simulate = True
+        own = counters(1)
+        [result] = mosaic.torch_kernel(low_level_kernels.increment())(own)
+        self.assertIs(result, own)
+        self.assertEqual(own.item(), 1)
+
+
+class RefusalTest(mock_gpu.TestCase):
+    def test_bad_tensors_are_refused_before_any_launch(self):
+        kernel, good = make_subtract(), cuda(torch.ones(2, 256))
+        kernel(good, good)
+        for bad, problem in (
+            (torch.ones(2, 256), "is on cpu, but the kernel runs on cuda:0"),
+            (cuda(torch.ones(256, 2)).T, "not contiguous"),
+            (cuda(torch.ones(516))[4:].view(2, 256), "16 bytes past a 256-byte boundary"),
+        ):
+            with self.assertRaisesRegex(ValueError, rf"args\[1\] .*{problem}"):
+                kernel(good, bad)
+        self.assertLen(mock_gpu.driver.launches, 1)
+
+    def test_a_function_must_be_exactly_one_kernel(self):
+        kernel, x = plgpu.kernel(lambda x, out: out.set(x[...]), out_type=F32), torch.ones(2, 256)
+        for function, problem in (
+            (lambda x: kernel(-x), "also runs stablehlo.negate"),
+            (lambda x: kernel(kernel(x)), "launches several"),
+            (lambda x: x, "launches none"),
+        ):
+            with self.assertRaisesRegex(ValueError, problem):
+                mosaic.torch_kernel(function)(cuda(x))
+
+    def test_a_compile_failure_carries_its_message(self):
+        @plgpu.inline_mgpu()
+        def bad_instruction(_):
+            emit.ptx("frobnicate.b32 {x};", x=emit.i32(1))
+
+        with self.assertRaisesRegex(jtcoll.JtcollError, "(?s)Could not compile.*frobnicate"):
+            make(lambda own: bad_instruction())(counters(1))
+
+    def test_a_failure_to_load_says_what_to_check(self):
+        if jax.__version_info__ < (0, 11):
+            self.skipTest("Before 0.11, the plugin aborts the process if a module does not load.")
+        mock_gpu.driver.can_load = False
+        with self.assertRaisesRegex(jtcoll.JtcollError, "(?s)Could not compile.*driver"):
+            make(lambda own: mosaic.signal(own.at[0]))(counters(1))
+
+    def test_kernels_that_need_nvshmem_compile_and_say_how_to_start_it(self):
+        if not os.environ.get("MOSAIC_GPU_NVSHMEM_BC_PATH"):
+            self.skipTest("This needs the package nvidia-nvshmem-cu13.")
+        for build, args in (
+            (low_level_kernels.device_id, ()),
+            (low_level_kernels.remote_semaphore, (counters(1),)),
+        ):
+            with self.assertRaisesRegex(jtcoll.JtcollError, "(?s)compiles under XLA.*init_nvshmem"):
+                mosaic.torch_kernel(build(), device="cuda")(*args)
+
+    def test_an_older_gpu_is_refused(self):
+        with self.assertRaisesRegex(jtcoll.JtcollError, r"sm_90.* cuda:1 is sm_80"):
+            _driver.gpu(1)
+
+
+if __name__ == "__main__":
+    absltest.main()
