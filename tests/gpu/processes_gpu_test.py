@@ -1,0 +1,51 @@
+"""One GPU: two processes that share it, and NCCL at one rank."""
+
+import jax
+import torch
+import torch.distributed as dist
+
+import jtcoll
+from jtcoll import testing
+from jtcoll._engines import mosaic_calls
+from tests.gpu import collectives_on_gpus, hardware
+from tests.mosaic.kernel_cases import CASES
+
+
+@hardware.needs_hopper()
+class SharedGpuTest(
+    collectives_on_gpus.Collectives, collectives_on_gpus.RemoteMemory, testing.MultiProcessTestCase
+):
+    world_size = 2
+    backend = "mosaic"
+
+    def choose_device(self):
+        torch.cuda.set_device(0)
+        return torch.device("cuda", 0)
+
+    def own_id(self):
+        return self.rank
+
+    def test_two_shot_all_reduce(self):
+        """Two ranks never choose it for themselves."""
+        case = CASES["all_reduce_two_shot"]
+        inputs = case.inputs(2, mosaic_calls.ONE_SHOT_BYTES + 3, torch.float16, seed=0)
+        x = inputs[self.rank].to(self.device)
+        case.run(jtcoll.world()._engine(self.device)._team, x, x)
+        jtcoll.barrier()
+        self.assertTrue(torch.equal(x.cpu(), case.expected(inputs, self.rank)))
+
+
+@testing.requires_devices(1, "cuda")
+class NcclTest(collectives_on_gpus.Collectives, testing.MultiProcessTestCase):
+    backend = "nccl"
+
+    def test_torch_has_nccl_on_the_gpu_of_jax(self):
+        self.assertEqual(self.device.index, jax.local_devices()[0].local_hardware_id)
+        self.assertIn("nccl", dist.get_backend())
+        x = torch.arange(4.0, device=self.device)
+        dist.all_reduce(x)
+        self.assertEqual(x.tolist(), [0, 1, 2, 3])
+
+
+if __name__ == "__main__":
+    testing.main()
