@@ -1,5 +1,6 @@
 """What each of `jtcoll doctor`'s two ranks checks."""
 
+import functools
 import traceback
 from collections.abc import Callable
 
@@ -22,6 +23,8 @@ def run(rank: int) -> dict[str, str | None]:
     }
     if "nccl" in dist.get_backend():
         checks["collectives on GPUs"] = lambda _: check_collectives(device="cuda")
+    for backend in ("gloo", "xla"):
+        checks[f"backend {backend}"] = functools.partial(_other_backend, backend)
     findings: dict[str, str | None] = dict.fromkeys(checks)
     for name, check in checks.items():
         try:
@@ -53,6 +56,13 @@ def _torch_distributed(rank: int) -> None:
     x = torch.tensor([rank + 1.0])
     dist.all_reduce(x)
     _expect(x.item(), 3)
+
+
+def _other_backend(backend: str, rank: int) -> None:
+    timeout = jtcoll.world().timeout
+    jtcoll.shutdown()
+    jtcoll.init_from_jax(backend=backend, timeout=timeout)
+    _expect(jtcoll.all_reduce(torch.tensor([rank + 1.0])).item(), 3)
 
 
 def _expect(actual: float, expected: float) -> None:

@@ -1,8 +1,8 @@
 import contextlib
 import io
-import sys
 from unittest import mock
 
+import jax
 import torch
 from absl.testing import absltest
 
@@ -27,11 +27,12 @@ class DoctorTest(absltest.TestCase):
 
     def test_a_sound_installation(self):
         report = self.doctor(0)
-        self.assertRegex(report, rf"jax +{sys.modules['jax'].__version__}\n")
+        self.assertRegex(report, rf"jax +{jax.__version__}\n")
         for name in registry.BACKENDS:
             is_missing = name not in jtcoll.available_backends()
             self.assertRegex(report, rf"\n  {name} +{'no: .+' if is_missing else '(yes|interp)'}")
         self.assertRegex(report, "collectives in jit +ok")
+        self.assertRegex(report, "backend xla +ok")
         self.assertEndsWith(report, "No problems found.\n")
 
     def test_faults_are_shown_and_do_not_stop_the_report(self):

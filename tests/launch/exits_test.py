@@ -64,6 +64,7 @@ class ExitsTest(parameterized.TestCase):
         script = """
             from jtcoll._bootstrap import exits
             exits.GRACE_SECONDS = 0
+            print("started")
             try:
                 sys.exit(2)
             except SystemExit:
@@ -75,7 +76,8 @@ class ExitsTest(parameterized.TestCase):
         ended = self.run_jobs(script, {"SLOW": "0"}, {"SLOW": "1"})
         assert_statuses(self, ended, [0] * 4)
         slow, quick = "finished\nthe exit handler ran\n", "the exit handler ran\n"
-        self.assertEqual([each.output for each in ended], [slow, quick, quick, slow])
+        endings = [each.output.partition("started\n")[2] for each in ended]
+        self.assertEqual(endings, [slow, quick, quick, slow])
 
     def test_a_forked_child_fails_alone(self):
         script = """

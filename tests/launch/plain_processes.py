@@ -93,7 +93,11 @@ def eventually(condition, timeout=20):
 @functools.cache
 def _server():
     server = subprocess.Popen(
-        [sys.executable, "-u", __file__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        [sys.executable, "-u", __file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},  # These are CPU jobs on any machine.
     )
     atexit.register(server.communicate)
     return server

@@ -97,7 +97,9 @@ class RunTest(LauncherTestCase):
             while True:
                 time.sleep(0.01)
         """
-        process = self.launch(script, preexec_fn=lambda: signal.signal(number, signal.SIG_DFL))
+        # In a background job SIGINT is ignored, which the launcher would inherit and respect.
+        self.addCleanup(signal.signal, number, signal.signal(number, signal.default_int_handler))
+        process = self.launch(script)
         for word, following in (("ready", signal.SIGUSR1), ("usr1", number)):
             self.assertEqual([process.stdout.readline().split()[1] for _ in "01"], [word] * 2)
             process.send_signal(following)
