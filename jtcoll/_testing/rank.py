@@ -59,7 +59,7 @@ def _set_up(request: RunTest, world: _group.Group, fixtures: contextlib.ExitStac
     test_class.world_size = world.size
     flags.FLAGS(["rank", *request.flags], known_only=True)
     # create_tempdir() empties its directory, so the ranks cannot share one.
-    folder = flags.FLAGS["test_tmpdir"]
+    folder: Any = flags.FLAGS["test_tmpdir"]
     if not folder.value.endswith(f"/rank{world.rank}"):
         folder.value = os.path.join(folder.value, f"rank{world.rank}")
     with contextlib.ExitStack() as stack:
