@@ -1,5 +1,7 @@
 #include "mailbox.h"
 
+#include <sched.h>
+
 #include <algorithm>
 
 namespace jtcoll {
@@ -29,6 +31,7 @@ Transfer::Transfer(Mailbox& mailbox, Direction direction, const Tensor& tensor, 
                    Caller& caller)
     : mailbox_(mailbox),
       memory_(tensor, 0, 1),
+      asked_peer_(peer),
       peer_(peer),
       envelope_{.kind = Envelope::kWhole,
                 .dtype = tensor.dtype,
@@ -104,6 +107,9 @@ bool Mailbox::wait_until(Ready ready, Seconds limit, Caller& caller, const Trans
   };
   const Clock::time_point start = Clock::now();
   const auto left = [&] { return limit - Seconds(Clock::now() - start); };
+  const auto in_the_way = [&] {
+    return shares_cpu_with(awaited ? awaited->asked_peer_ : kAnySource);
+  };
 
   for (std::optional<Pace> pace; !ready();) {
     if (!pace) pace.emplace(caller, left(), group_.crowded());
@@ -112,7 +118,7 @@ bool Mailbox::wait_until(Ready ready, Seconds limit, Caller& caller, const Trans
       pace.reset();
       continue;
     }
-    if (limit > Seconds(0) && pace->stay_awake()) continue;
+    if (limit > Seconds(0) && pace->stay_awake(in_the_way)) continue;
     const bool expired = left() <= Seconds(0);
     const uint32_t armed = own.bell.arm();
     const bool moved = locked([&] {
@@ -126,11 +132,21 @@ bool Mailbox::wait_until(Ready ready, Seconds limit, Caller& caller, const Trans
       return pump();
     });
     if (!moved && !expired && !ready()) own.bell.sleep(armed, pace->nap());
-    if (awaited) own.awaited.store(0, std::memory_order_relaxed);
     if (expired) break;
     if (!moved && !ready()) caller.poll();
   }
   return ready();
+}
+
+bool Mailbox::shares_cpu_with(int peer) const {
+  std::atomic<int>& own = inbox(group_.rank()).waited_on;
+  const int cpu = sched_getcpu() + 1;
+  if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank == group_.rank() || (rank != peer && peer != kAnySource)) continue;
+    if (inbox(rank).waited_on.load(std::memory_order_relaxed) == cpu) return true;
+  }
+  return false;
 }
 
 void Mailbox::post(Transfer& transfer) {
@@ -304,10 +320,14 @@ void Mailbox::end_hopeless(bool look_for_deaths) {
 
 void Mailbox::end(Transfer& transfer) {
   pending_.erase(std::ranges::find(pending_, &transfer));
+  Inbox& own = inbox(group_.rank());
+  if (!transfer.error_ && own.awaited.load(std::memory_order_relaxed)) {
+    own.awaited.store(0, std::memory_order_relaxed);
+  }
   // Another thread may destroy the transfer as soon as this store is seen.
   transfer.stage_.store(Transfer::kDone, std::memory_order_release);
   ended_.fetch_add(1, std::memory_order_release);
-  inbox(group_.rank()).bell.ring();  // That thread may be asleep.
+  own.bell.ring();  // That thread may be asleep.
 }
 
 }  // namespace jtcoll

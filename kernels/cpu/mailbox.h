@@ -64,6 +64,7 @@ class Transfer {
 
   Mailbox& mailbox_;
   Blocks memory_;
+  const int asked_peer_;  // Unlike peer_, it may be read without the mutex.
   int peer_;
   Envelope envelope_;  // The tensor's, until a receive is matched and takes the message's.
   size_t moved_ = 0;
@@ -79,7 +80,8 @@ class Mailbox {
   // Returns after at most `limit`, and as soon as more than `known` transfers have ended.
   void wait_for_more(uint64_t known, Seconds limit, Caller& caller);
   uint64_t ended() const { return ended_.load(std::memory_order_acquire); }
-  // Such as "recv from rank 1 with tag 0". Empty unless that rank is asleep in Transfer::wait.
+  // Such as "recv from rank 1 with tag 0". Empty unless that rank has slept in
+  // Transfer::wait, and no transfer has succeeded since.
   std::string awaited_by(int rank) const;
 
  private:
@@ -94,6 +96,7 @@ class Mailbox {
   Inbox& inbox(int rank) const { return *reinterpret_cast<Inbox*>(group_.mailbox_area(rank)); }
   template <class Ready>
   bool wait_until(Ready ready, Seconds limit, Caller& caller, const Transfer* awaited);
+  bool shares_cpu_with(int peer) const;
 
   // These need the mutex. Those that return a bool say whether anything moved.
   void post(Transfer& transfer);

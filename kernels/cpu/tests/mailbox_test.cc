@@ -1,0 +1,85 @@
+#include "mailbox.h"
+
+#include <doctest/doctest.h>
+
+#include <future>
+#include <numeric>
+
+#include "ranks.h"
+
+namespace jtcoll::tests {
+namespace {
+
+constexpr int kRanks = 3, kTags = 2, kRounds = 20;
+// Either side of a cell, and more than an inbox.
+constexpr int64_t kLengths[] = {0, 3, 8192, 8193, 150'000};
+constexpr Seconds kPatience(120);
+
+struct Message {
+  Message(int source, int tag, int round)
+      : length(kLengths[(round + tag) % std::size(kLengths)]), values(length) {
+    std::iota(values.begin(), values.end(), source * 1000 + tag * 100 + round);
+  }
+  Tensor tensor() {
+    return {reinterpret_cast<std::byte*>(values.data()), DType::kInt32, {&length, 1}};
+  }
+
+  int64_t length;
+  std::vector<int32_t> values;
+};
+
+// Returns the peer.
+int transfer(Mailbox& mailbox, Transfer::Direction direction, Message& message, int peer, int tag) {
+  PlainCaller caller;
+  Transfer transfer(mailbox, direction, message.tensor(), peer, tag, caller);
+  if (!transfer.wait(kPatience, caller)) throw std::runtime_error("A transfer hangs.");
+  return transfer.outcome();
+}
+
+TEST_CASE("threads of every rank send and receive at once") {
+  on_ranks(kRanks, [](Communicator& group) {
+    Mailbox mailbox(group);
+    const int rank = group.rank();
+    // Each tag goes round the ring by its own stride, so every inbox has several writers.
+    const auto send = [&](int tag) {
+      for (int round = 0; round < kRounds; ++round) {
+        Message message(rank, tag, round);
+        transfer(mailbox, Transfer::kSend, message, (rank + tag + 1) % kRanks, tag);
+      }
+    };
+    const auto receive = [&](int tag) {
+      const int source = (rank + kRanks - tag - 1) % kRanks;
+      for (int round = 0; round < kRounds; ++round) {
+        Message message(-1, tag, round);
+        const int asked = round % 2 ? source : kAnySource;
+        CHECK(transfer(mailbox, Transfer::kReceive, message, asked, tag) == source);
+        CHECK(message.values == Message(source, tag, round).values);
+      }
+    };
+    std::vector<std::future<void>> threads;
+    for (int tag = 0; tag < kTags; ++tag) {
+      threads.push_back(std::async(std::launch::async, send, tag));
+      threads.push_back(std::async(std::launch::async, receive, tag));
+    }
+    for (auto& thread : threads) thread.get();
+  });
+}
+
+TEST_CASE("a send that is dropped in mid-flight fails its receiver") {
+  std::promise<void> dropped;
+  on_ranks(2, [&](Communicator& group) {
+    Mailbox mailbox(group);
+    Message message(0, 0, std::size(kLengths) - 1);
+    if (group.rank() == 0) {
+      PlainCaller caller;
+      Transfer(mailbox, Transfer::kSend, message.tensor(), 1, 0, caller).cancel();
+      return dropped.set_value();
+    }
+    dropped.get_future().wait();
+    CHECK_THROWS_WITH(transfer(mailbox, Transfer::kReceive, message, 0, 0),
+                      doctest::Contains("Rank 0 gave up on a message"));
+  });
+}
+
+}  // namespace
+}  // namespace jtcoll::tests
