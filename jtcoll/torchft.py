@@ -1,0 +1,50 @@
+"""jtcoll as the reconfigurable process group of torchft's `Manager`. It needs torchft."""
+
+import datetime
+
+import torch.distributed as dist
+
+from jtcoll._backend.process_group import ProcessGroup
+from jtcoll._timeout import Timeout, to_seconds
+
+try:
+    from torchft.process_group import ProcessGroupWrapper  # type: ignore
+except ModuleNotFoundError as error:
+    if error.name != "torchft":
+        raise
+    raise ModuleNotFoundError(
+        "jtcoll.torchft needs torchft. Install it with: pip install torchft", name="torchft"
+    ) from None
+
+__all__ = ["ProcessGroupJtcoll"]
+
+_DEFAULT_SECONDS = 60.0  # As for torchft's own groups.
+
+
+class ProcessGroupJtcoll(ProcessGroupWrapper):  # type: ignore[misc, unused-ignore]
+    """Use it where you would use `torchft.ProcessGroupGloo`. It takes CPU tensors.
+
+    Args:
+        timeout: How long a call, or the forming of a new quorum's group, waits for a peer.
+    """
+
+    def __init__(self, timeout: Timeout = None) -> None:
+        super().__init__(datetime.timedelta(seconds=to_seconds(timeout, _DEFAULT_SECONDS)))
+
+    def getBackendName(self) -> str:
+        return "torchft-jtcoll"
+
+    def abort(self, errored: bool = True) -> None:
+        """Fails the calls of the present quorum, and frees its group."""
+        group = self._pg
+        super().abort(errored)
+        if group is not None:
+            group.shutdown()
+
+    def shutdown(self) -> None:
+        if (group := self._pg) is not None:
+            group.shutdown()
+        super().shutdown()
+
+    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+        return ProcessGroup(store, rank, world_size, self._timeout)

@@ -1,0 +1,142 @@
+"""Training under torchft's real lighthouse, while a replica is killed and comes back."""
+
+import importlib.util
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import unittest
+from multiprocessing import connection
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from absl.testing import absltest
+
+from tests.backend.support import PATIENCE, values
+
+LOOPBACK = "127.0.0.1"
+
+
+def serve_store():
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+    )
+
+
+def make_manager(name, lighthouse, store, model):
+    import torchft
+    from torchft.checkpointing.pg_transport import PGTransport
+
+    from jtcoll.torchft import ProcessGroupJtcoll
+
+    group, server = ProcessGroupJtcoll(PATIENCE), torchft.manager.ManagerServer
+
+    def confined(**arguments):
+        return server(**arguments | {"bind": f"{LOOPBACK}:0"})
+
+    with mock.patch.object(torchft.manager, "ManagerServer", confined):
+        return torchft.Manager(
+            group,
+            model.load_state_dict,
+            model.state_dict,
+            min_replica_size=1,
+            rank=0,
+            world_size=1,
+            store_addr=LOOPBACK,
+            store_port=store.port,
+            lighthouse_addr=lighthouse,
+            replica_id=f"replica_{name}",
+            hostname=LOOPBACK,
+            checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
+        )
+
+
+def replica(name, lighthouse, parent):
+    """Reports every step. When told to, it dies within a step that has its peer in the quorum."""
+    import torchft
+
+    logging.disable()  # torchft logs the expected fault with a traceback.
+    torch.set_num_threads(1)
+    torch.manual_seed(name)
+    store, model = serve_store(), torch.nn.Linear(100, 100)
+    parent.recv()
+    manager = make_manager(name, lighthouse, store, model)
+    optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=1e-3))
+    while True:
+        optimizer.zero_grad()
+        manager.wait_quorum()
+        if parent.poll():
+            os.kill(os.getpid(), signal.SIGKILL)
+        model(values(name, 4, 100)).square().mean().backward()
+        for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
+            work.wait()
+        optimizer.step()
+        error = manager.errored()
+        report = manager.current_step(), manager.num_participants(), model.weight.sum().item()
+        parent.send((*report, error and error.original_exception))
+
+
+@unittest.skipUnless(importlib.util.find_spec("torchft"), "torchft is not installed.")
+class TorchftTest(absltest.TestCase):
+    def start(self, name, lighthouse):
+        context = multiprocessing.get_context("spawn")
+        own, theirs = context.Pipe()
+        process = context.Process(target=replica, args=(name, lighthouse, theirs))
+        process.start()
+        self.addCleanup(process.join)
+        self.addCleanup(process.kill)
+        return own
+
+    def run_until(self, pipes, condition):
+        """Returns each replica's reports, once they meet the condition."""
+        reports = {pipe: [] for pipe in pipes}
+        while not condition(*reports.values()):
+            ready = connection.wait(pipes, PATIENCE.total_seconds())
+            self.assertTrue(ready, "The replicas hang.")
+            for pipe in ready:
+                reports[pipe].append(pipe.recv())
+        return list(reports.values())
+
+    def assertTrainTogether(self, pipes):
+        def shared_steps(first, second):
+            ours, theirs = ({r[0]: r[2] for r in each if r[1] == 2} for each in (first, second))
+            return [(ours[step], theirs[step]) for step in sorted(ours.keys() & theirs.keys())]
+
+        reports = self.run_until(pipes, lambda *both: len(shared_steps(*both)) >= 3)
+        ours, theirs = zip(*shared_steps(*reports), strict=True)
+        self.assertEqual(ours, theirs)
+        self.assertLen(set(ours), len(ours))
+
+    def test_training_goes_on_without_a_replica_and_takes_it_back(self):
+        from torchft.coordination import LighthouseServer
+
+        import jtcoll
+
+        server = LighthouseServer(
+            f"{LOOPBACK}:0", 1, join_timeout_ms=2000, quorum_tick_ms=10, heartbeat_timeout_ms=2000
+        )
+        self.addCleanup(server.shutdown)
+        lighthouse = f"http://{LOOPBACK}:{server.address().rpartition(':')[2]}"
+        survivor, victim, successor = (self.start(name, lighthouse) for name in range(3))
+        survivor.send("join")
+        victim.send("join")
+        self.assertTrainTogether([survivor, victim])
+
+        victim.send("die")
+        (reports,) = self.run_until([survivor], lambda own: own and own[-1][3])
+        step, _, weights, error = reports[-1]
+        self.assertIsInstance(error, jtcoll.PeerLostError)
+        (reports,) = self.run_until([survivor], lambda own: own and own[-1][0] >= step + 2)
+        self.assertEqual(reports[-1][1], 1)
+        self.assertNotEqual(reports[-1][2], weights)
+
+        successor.send("join")
+        self.assertTrainTogether([survivor, successor])
+
+
+if __name__ == "__main__":
+    absltest.main()
