@@ -6,6 +6,7 @@ half imported. So this file imports Torch only inside functions, and the rest on
 
 from __future__ import annotations
 
+import warnings
 from typing import TYPE_CHECKING
 
 from jtcoll._compat import c10d_registry
@@ -22,9 +23,14 @@ def register() -> None:
     """Makes `dist.init_process_group("jtcoll")` work. Calling it again is harmless."""
     import torch.distributed as dist
 
-    if dist.is_available():
-        dist.Backend.register_backend(NAME, _create, devices=["cpu"])
+    if not dist.is_available():
+        return
+    try:
         c10d_registry.keep_gloo_as_default(NAME)
+        dist.Backend.register_backend(NAME, _create, devices=["cpu"])
+    except Exception as error:  # Raising would make `import torch` fail.
+        text = f'The backend "{NAME}" does not fit this Torch: {error!r}. Upgrade jtcoll.'
+        warnings.warn(text, RuntimeWarning, stacklevel=2)
 
 
 def _create(

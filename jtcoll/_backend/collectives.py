@@ -4,7 +4,6 @@ Each method checks its arguments at once, and returns the action that communicat
 later, on another thread. It reads no tensor's values until then.
 """
 
-import contextlib
 import functools
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ from jtcoll._backend.work import Tensors
 from jtcoll._engines.protocol import Call, Collective, Op
 from jtcoll._group import Group
 from jtcoll._ops import torch_rules
-from jtcoll.errors import MismatchError
+from jtcoll.errors import MismatchError, WaitTimeoutError
 
 _OWN_TAG = -1  # Callers' tags are never negative.
 _ALL_GATHER = Call(Collective.ALL_GATHER)
@@ -101,7 +100,7 @@ class Collectives:
                 self._run(call, inputs, results)
                 operands.copy(output, results[self._rank])
             else:
-                whole = torch.stack(inputs).view(self._size, *output.shape)
+                whole = torch.stack(inputs).reshape(self._size, *output.shape)
                 self._run(call, [whole], [output.unsqueeze(0)])
 
         return action
@@ -181,11 +180,15 @@ class Collectives:
 
     def _run(self, call: Call, inputs: Tensors, outputs: Tensors) -> None:
         if (native := self._group._shortcut) is not None:
-            # It refuses an unusual tensor before it communicates.
-            with contextlib.suppress(TypeError):
+            try:
                 return native.run(call, inputs, outputs)
+            except TypeError:
+                pass  # It refuses an unusual tensor before it communicates.
+            except WaitTimeoutError as error:
+                self._messages.add_whereabouts(error)
+                raise
         aliases = [output.data for output in outputs]
-        with torch.inference_mode(any(output.is_inference() for output in outputs)):
+        with operands.allow_writes(outputs):
             torch_rules.run(self._group, call, inputs, aliases, [""] * len(inputs))
         return None
 

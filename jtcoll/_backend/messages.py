@@ -70,6 +70,12 @@ class Messages:
     def request_help(self, *, now: bool = False) -> None:
         self._helper.request(self._deliver, now=now)
 
+    def add_whereabouts(self, error: WaitTimeoutError) -> None:
+        """Adds to a collective's timeout the ranks that are held up by a message."""
+        for rank in error.missing:
+            if awaited := self.mailbox.awaited_by(rank):
+                error.add_note(f"Rank {rank} waits in {awaited}.")
+
     def flush(self) -> None:
         """Waits for the sends. Their errors stay with their handles."""
         for work in list(self.pending):

@@ -3,6 +3,7 @@
 Those ignore autograd: they take tensors that require grad, and leave version counters alone.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -108,7 +109,13 @@ def with_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
 
 
+def allow_writes(targets: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:
+    """The thread that runs a call need not be in the mode in which its tensors were made."""
+    needed = any(target.is_inference() for target in targets)
+    return torch.inference_mode() if needed else contextlib.nullcontext()
+
+
 def copy(target: torch.Tensor, source: torch.Tensor) -> None:
-    """Copies in row-major order, on any thread and in any mode."""
-    with torch.inference_mode(target.is_inference()):
+    """Copies in row-major order."""
+    with allow_writes([target]):
         with_known_dtype(target.data).copy_(with_known_dtype(source).reshape(target.shape))

@@ -23,9 +23,11 @@ Action = Callable[[], None]
 
 
 class Queue:
-    """Attributes:
-    turn: Held to use the engine.
-    waiting: The calls that have not started, oldest first.
+    """One group's calls.
+
+    Attributes:
+        turn: Held to use the engine.
+        waiting: The calls that have not started, oldest first.
     """
 
     def __init__(self, membership: Membership) -> None:
@@ -34,20 +36,21 @@ class Queue:
         self.waiting: collections.deque[QueuedWork] = collections.deque()
         self.submitted = 0
         self._helper = Helper("jtcoll-collectives")
-        # While callbacks run: their thread, and the last call that comes before any of theirs.
-        self._callbacks: tuple[int, int] | None = None
+        # While callbacks run: their thread, and the call whose future they belong to.
+        self._callbacks: tuple[int, QueuedWork] | None = None
 
     def run(self, action: Action) -> None:
         """Runs a blocking call, after those before it."""
         with self.turn:
-            self._run_through(self._callbacks[1] if self._callbacks else self.submitted)
+            callbacks = self._callbacks
+            self._run_through(callbacks[1].callbacks_at if callbacks else self.submitted)
             action()
 
     def submit(self, name: str, action: Action, results: Tensors, span: object) -> QueuedWork:
         callbacks = self._callbacks
         if callbacks is not None and callbacks[0] == threading.get_ident():
             work = QueuedWork(self, name, 0, action, results, span)
-            self._run_through(callbacks[1])
+            self._run_through(callbacks[1].callbacks_at)
             self._run_one(work)
             return work
         self.submitted += 1
@@ -92,7 +95,7 @@ class Queue:
             raise
         finally:
             del work.action
-            outer, self._callbacks = self._callbacks, (threading.get_ident(), work.callbacks_at)
+            outer, self._callbacks = self._callbacks, (threading.get_ident(), work)
             try:
                 work.finish(error)
             finally:
@@ -107,7 +110,7 @@ class QueuedWork(Work):
         super().__init__(results, span)
         self._queue = queue
         self.name, self.number, self.action = name, number, action
-        self.callbacks_at = number
+        self.callbacks_at = number  # The last call that comes before any of its callbacks'.
         self.running = threading.Lock()
         self.running.acquire()
 

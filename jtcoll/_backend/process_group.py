@@ -4,6 +4,9 @@ Each method takes Torch's long form, `allreduce([tensor], opts)`, and its short 
 `allreduce(tensor, op, timeout)`.
 """
 
+# Torch's stubs name the arguments differently in each overload, and from its own bindings.
+# mypy: disable-error-code="override, assignment"
+
 from __future__ import annotations
 
 import datetime
@@ -29,7 +32,9 @@ from jtcoll._engines.protocol import Call, Collective
 from jtcoll._group import Group
 from jtcoll._ops import table
 from jtcoll._timeout import Timeout, to_seconds
+from jtcoll.errors import WaitTimeoutError
 
+_AllreduceOptions: Any = dist.AllreduceOptions
 _MAX_TAG = 2**31 - 1
 _OPS = (dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MIN, dist.ReduceOp.MAX)
 _ALL_REDUCES = {op.value: Call(Collective.ALL_REDUCE, table.read_op(op)) for op in _OPS}
@@ -60,18 +65,8 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
     # Collectives.
 
     def allreduce(self, tensors: Any, *args: Any, **kwargs: Any) -> dist.Work:
-        # The usual blocking call goes straight to the engine, at a third of the cost.
-        if args and type(opts := args[0]) is dist.AllreduceOptions and not opts.asyncOp:
-            call, native = _ALL_REDUCES.get(opts.reduceOp.op.value), self._group._shortcut
-            usual = opts.timeout == UNSET_TIMEOUT and not profiler_state._is_profiler_enabled
-            if usual and call and native and type(tensors) is list and len(tensors) == 1:
-                with self._queue.turn:
-                    if not self._queue.waiting:
-                        try:
-                            native.run(call, tensors, tensors)
-                            return FINISHED
-                        except TypeError:
-                            pass  # It refuses an unusual tensor before it communicates.
+        if args and self._try_usual_all_reduce(tensors, args[0]):
+            return FINISHED
         chosen = options.read(("op",), args, kwargs, self._size)
         tensor = only("all_reduce", tensors)
         if isinstance(tensor, torch.Tensor) and tensor.is_sparse and tensor.is_cpu:
@@ -243,6 +238,34 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
             self._messages.stop()
             self._queue.stop()
 
+    def _try_usual_all_reduce(self, tensors: Any, opts: Any) -> bool:
+        """Takes a blocking call straight to the engine, at a third of the cost, or declines."""
+        native = self._group._shortcut
+        if (
+            native is None
+            or type(opts) is not _AllreduceOptions
+            or opts.asyncOp
+            or opts.timeout != UNSET_TIMEOUT
+            or profiler_state._is_profiler_enabled
+            or type(tensors) is not list
+            or len(tensors) != 1
+            or type(tensors[0]) is not torch.Tensor
+            or tensors[0].requires_grad
+            or (call := _ALL_REDUCES.get(opts.reduceOp.op.value)) is None
+        ):
+            return False
+        with self._queue.turn:
+            if self._queue.waiting:
+                return False
+            try:
+                native.run(call, tensors, tensors)
+            except TypeError:
+                return False  # It refuses an unusual tensor before it communicates.
+            except WaitTimeoutError as error:
+                self._messages.add_whereabouts(error)
+                raise
+        return True
+
     def _start(
         self, name: str, action: Action, chosen: Options, inputs: Tensors, results: Tensors
     ) -> dist.Work:
@@ -258,7 +281,10 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
             return FINISHED
         if self not in _open or self._process != os.getpid():
             self._membership.communicator.check_usable()  # No helper would run it.
-        return self._track(self._queue.submit(name, action, list(results), span))
+        work = self._queue.submit(name, action, list(results), span)
+        if c10d_backend.graphs_wait_for_eager_calls():
+            work.wait()  # A graph would not find this call, and so would read too early.
+        return self._track(work)
 
     def _run_within(self, seconds: float, action: Action) -> None:
         communicator = self._membership.communicator

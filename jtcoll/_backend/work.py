@@ -107,11 +107,11 @@ class Work(c10d_backend.WorkBase):
             raise self._error
 
     def _settle(self, future: _Future) -> None:
-        future.work = None  # Without the cycle, the tensors are freed as soon as they are unused.
         if (error := self.exception()) is None:
             future.set_result(self._results)
         else:
             c10d_backend.fail_future(future, error)
+        future.work = None  # Without the cycle, the tensors are freed as soon as they are unused.
 
 
 class _Future(torch.futures.Future[Tensors]):

@@ -12,6 +12,8 @@ from torch.autograd import profiler
 # Its `_is_profiler_enabled` is read on every call, where a function would cost too much.
 profiler_state: Any = profiler
 
+graphs_wait_for_eager_calls = _distributed_c10d._allow_inflight_collective_as_graph_input
+
 
 class ProcessGroupBase(dist.ProcessGroup):
     """Gives the private names. Torch's own versions look for a C++ backend, and find none."""
@@ -81,11 +83,15 @@ def fail_future(future: "torch.futures.Future[Any]", error: BaseException) -> No
 
 def open_span(name: str, tensors: list[torch.Tensor]) -> object:
     """Starts an event of torch.profiler, which any thread may end."""
-    return torch.autograd._record_function_with_args_enter(name, *tensors)
+    record = torch.autograd._record_function_with_args_enter(name, *tensors)
+    # The future carries this thread's profiler. Without it, Torch 2.11 loses the event.
+    span: torch.futures.Future[None] = torch.futures.Future()
+    torch.ops.profiler._call_end_callbacks_on_jit_fut._RecordFunction(record, span)
+    return span
 
 
 def close_span(span: Any) -> None:
-    torch.autograd._record_function_with_args_exit(span)
+    span.set_result(None)
 
 
 def unwrap_pending(tensor: torch.Tensor) -> torch.Tensor:

@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -138,6 +139,17 @@ class ClientsTest(BackendCase):
 
         torch.testing.assert_close(self.assertSameAsGloo(run), train(make_model(), seed=0))
 
+    def test_pipeline_parallel(self):
+        def run(_, line):
+            index, x = line.get_local_rank(), values(0, 4, 8)
+            model = [make_model()[:2], make_model()[2:]][index]
+            stage = PipelineStage(model, index, 2, torch.device("cpu"), group=line.get_group())
+            schedule = Schedule1F1B(stage, n_microbatches=4, loss_fn=nn.functional.mse_loss)
+            schedule.step(x) if index == 0 else schedule.step(target=values(1, 4, 7))
+            return [parameter.grad for parameter in model.parameters()]
+
+        self.assertTrue(self.assertSameAsGloo(run)[0].any())
+
     def test_dtensor_redistribution(self):
         x, kinds = values(0, 5, 6), [Shard(0), Shard(1), Replicate()]
 
@@ -158,7 +170,8 @@ class ClientsTest(BackendCase):
 
             def function(x):
                 x = funcol.all_gather_tensor(funcol.all_reduce(x * 2, "sum", group), 0, group)
-                x = funcol.all_to_all_single(x + self.rank, None, None, group)
+                x = funcol.all_to_all_single(x + self.rank, None, None, group) + 1
+                dist.all_reduce(x, group=group)
                 return funcol.reduce_scatter_tensor(x, "max", 0, group) - 1
 
             x = values(self.rank, 2, 3)

@@ -8,6 +8,7 @@ import weakref
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 
 import jtcoll
 from jtcoll import testing
@@ -122,6 +123,26 @@ class Asynchrony:
             text = r"rank 1: call \d+: all_reduce\(float32\[7\]\).* recv from rank 2 with tag 5"
             with self.assertRaisesRegex(jtcoll.WaitTimeoutError, text):
                 dist.recv(torch.ones(1), 1, self.pg)
+
+    def test_a_timeout_in_a_collective_shows_who_waits_for_a_message(self):
+        if self.rank == 1:
+            self.assertRaises(jtcoll.WaitTimeoutError, dist.recv, torch.ones(1), 2, self.pg, 5)
+        elif self.rank == 0:
+            while not self.pg._messages.mailbox.awaited_by(1):
+                time.sleep(0.001)
+            self.pg.set_timeout(BRIEF)
+            with self.assertRaises(jtcoll.WaitTimeoutError) as caught:
+                dist.all_reduce(torch.ones(1), group=self.pg)
+            notes = caught.exception.__notes__
+            self.assertEqual(notes, ["Rank 1 waits in recv from rank 2 with tag 5."])
+
+    def test_a_graph_may_wait_for_an_eager_call(self):
+        x = torch.ones(1)
+        if self.rank == 0:
+            time.sleep(0.02)
+        with funcol.allow_inflight_collective_as_graph_input_ctx():
+            dist.all_reduce(x, group=self.pg, async_op=True)
+            self.assertEqual(funcol.wait_tensor(x).item(), self.size)
 
     def test_threads_may_send_and_receive_at_once(self):
         before, after = (self.rank - 1) % self.size, (self.rank + 1) % self.size

@@ -9,15 +9,13 @@ import torch.distributed as dist
 from absl.testing import absltest
 
 import jtcoll
-from jtcoll import _backend
 from tests.backend.support import PATIENCE
 from tests.backend.surface import LARGE
 from tests.faults.jobs import Job, raised_by
 from tests.faults.suite import wait_until_in_a_call
 
 
-def _init(group):
-    _backend.register()
+def init_process_group(group):
     store = dist.PrefixStore("torch", group._membership.store)
     dist.init_process_group(
         "jtcoll", store=store, rank=group.rank, world_size=group.size, timeout=PATIENCE
@@ -26,7 +24,7 @@ def _init(group):
 
 
 def _survivors_regroup(group, parent):
-    store = _init(group)
+    store = init_process_group(group)
     groups = [dist.new_group(timeout=PATIENCE) for _ in range(5)]
     dist.barrier()
     if group.rank == 1:
@@ -51,7 +49,7 @@ def _survivors_regroup(group, parent):
 
 
 def _blocks_until_freed(group, parent):
-    _init(group)
+    init_process_group(group)
     if group.rank == 0:
         threading.Thread(target=lambda: (parent.recv(), dist.group.WORLD.abort())).start()
     parent.send("calling")
@@ -61,7 +59,7 @@ def _blocks_until_freed(group, parent):
 
 
 def _blocks_in_recv(group, parent):
-    _init(group)
+    init_process_group(group)
     parent.send("calling")
     return raised_by(dist.recv, torch.ones(1), 1 - group.rank)
 

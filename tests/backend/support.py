@@ -7,19 +7,30 @@ import warnings
 import torch
 import torch.distributed as dist
 
-from jtcoll import _backend, testing
+from jtcoll import testing
 
 PATIENCE = datetime.timedelta(seconds=120)  # Only a failing test waits this long.
 BRIEF = datetime.timedelta(milliseconds=100)
 
 
-class BackendCase(testing.MultiProcessTestCase):
+class Helpers:
+    def assertSame(self, actual, expected):
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=False)
+
+    def warnings_of(self, function):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            function()
+            gc.collect()
+        return [str(warning.message) for warning in caught]
+
+
+class BackendCase(Helpers, testing.MultiProcessTestCase):
     """Gives each test a new "jtcoll" group of all ranks, and a gloo group to meet on."""
 
     @classmethod
     def setUpClass(cls):
         super().setUpClass()
-        _backend.register()
         torch.set_num_threads(1)
         cls.rank, cls.size = dist.get_rank(), dist.get_world_size()
         cls.gloo = dist.new_group(backend="gloo", timeout=PATIENCE)
@@ -37,16 +48,6 @@ class BackendCase(testing.MultiProcessTestCase):
     def meet(self):
         """Orders the ranks without the group under test."""
         dist.barrier(self.gloo)
-
-    def assertSame(self, actual, expected):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=False)
-
-    def warnings_of(self, function):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            function()
-            gc.collect()
-        return [str(warning.message) for warning in caught]
 
 
 def values(rank, *shape, dtype=torch.float32):

@@ -1,5 +1,6 @@
 """What a process group in Python relies on in Torch. Each failure says what moved."""
 
+import concurrent.futures
 import re
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from absl.testing import absltest
 
 from jtcoll import _backend
+from jtcoll._backend import process_group
 from jtcoll._compat import c10d_backend, c10d_registry
 
 
@@ -25,7 +27,7 @@ class BackendCompatTest(absltest.TestCase):
 
         def create(store, rank, size, timeout):
             seen.append(c10d_registry.requested_backends())
-            return _backend.process_group.ProcessGroup(store, rank, size, timeout)
+            return process_group.ProcessGroup(store, rank, size, timeout)
 
         self.init("jtcoll")
         self.enter_context(absltest.mock.patch.dict(dist.Backend._plugins))
@@ -39,9 +41,16 @@ class BackendCompatTest(absltest.TestCase):
 
     def test_registering_leaves_gloo_groups_alone(self):
         self.enter_context(absltest.mock.patch.dict("os.environ", GLOO_SOCKET_IFNAME="lo"))
+        # Another test may have imported Torch's own plugin, "fake".
+        self.enter_context(absltest.mock.patch.object(dist.Backend, "_plugins", {}))
         group = self.init("cpu:gloo")
         self.assertEqual(group.name(), "gloo", "Torch reads Backend._plugins in a new way.")
         self.assertEqual(dist.Backend.default_device_backend_map["cpu"], "gloo")
+
+    def test_a_torch_that_does_not_fit_still_imports(self):
+        self.enter_context(absltest.mock.patch.object(dist.Backend, "_plugins", None))
+        with self.assertWarnsRegex(RuntimeWarning, "Upgrade jtcoll"):
+            _backend.register()
 
     def test_cxx_reaches_the_overrides(self):
         group = self.init("jtcoll")
@@ -74,9 +83,11 @@ class BackendCompatTest(absltest.TestCase):
     def test_spans(self):
         with torch.profiler.profile(record_shapes=True) as profile:
             self.assertTrue(c10d_backend.profiler_state._is_profiler_enabled)
-            c10d_backend.close_span(c10d_backend.open_span("span", [torch.ones(3)]))
+            span = c10d_backend.open_span("span", [torch.ones(3)])
+            with concurrent.futures.ThreadPoolExecutor() as other_thread:
+                other_thread.submit(c10d_backend.close_span, span).result()
         shapes = [event.input_shapes for event in profile.events() if event.name == "span"]
-        self.assertEqual(shapes, [[[3]]], "_record_function_with_args_enter has changed.")
+        self.assertEqual(shapes, [[[3]]], "The profiler's private functions have changed.")
 
     def test_a_torch_program_loads_little_and_never_jax(self):
         program = """
@@ -84,7 +95,6 @@ class BackendCompatTest(absltest.TestCase):
             import jtcoll._backend
             assert "torch" not in sys.modules
             import torch.distributed as dist
-            jtcoll._backend.register()
             print(sorted(name for name in sys.modules if name.startswith("jtcoll")))
             dist.init_process_group("jtcoll", store=dist.HashStore(), rank=0, world_size=1)
             dist.barrier(async_op=True).get_future().wait()

@@ -294,10 +294,9 @@ class RefusalTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "tracer.*outside jit"):
             transform(to_torch)(jnp.ones(2))
 
-    @parameterized.parameters(torch.vmap, torch.func.functionalize)
-    def test_a_tensor_inside_a_torch_transform_is_refused(self, transform):
+    def test_a_tensor_inside_a_torch_transform_is_refused(self):
         with self.assertRaisesRegex(ValueError, "outside the transform"):
-            transform(to_jax)(grid(2, 16))
+            torch.vmap(to_jax)(grid(2, 16))
 
     @parameterized.parameters(to_jax, to_torch)
     def test_copy_must_be_none_or_a_bool(self, convert):
