@@ -5,14 +5,35 @@ CONSTRAINTS ?= constraints.txt
 PYTHON := $(VENV)/bin/python
 PIP := $(PYTHON) -m pip --disable-pip-version-check
 NATIVE := $(shell find kernels/cpu -name '*.cc' -o -name '*.h')
+IN_VENV := PATH="$(abspath $(VENV))/bin:$$PATH"
 
-.PHONY: demo test lint format install clean
+.PHONY: demo test test-gpu test-native test-torch-suite test-versions test-builds soak
+.PHONY: lint format install clean
 
 demo: install
 	$(PYTHON) -m jtcoll run -n 2 examples/hello.py
 
 test: install
 	$(PYTHON) -m pytest $(TESTS)
+
+# Installs nothing: a GPU machine has its own builds of Torch and JAX, and may be offline.
+test-gpu:
+	$(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON)) -m pytest -s tests/gpu
+
+test-native: $(VENV)/.tools
+	$(IN_VENV) scripts/test-native.sh
+
+test-torch-suite: install
+	$(PYTHON) tests/torch_suite/run.py
+
+test-versions: $(VENV)/.tools
+	$(IN_VENV) scripts/test-versions.sh
+
+test-builds:
+	scripts/test-builds.sh
+
+soak: install
+	$(PYTHON) -m tests.faults.soak
 
 lint: install
 	$(PYTHON) -m ruff check
@@ -33,11 +54,10 @@ $(VENV)/.tools: requirements-dev.txt $(CONSTRAINTS)
 	touch $@
 
 $(VENV)/.package: $(VENV)/.tools pyproject.toml CMakeLists.txt kernels/cpu/CMakeLists.txt $(NATIVE)
-	PATH="$(abspath $(VENV))/bin:$$PATH" \
-	  $(PIP) install --quiet -c $(CONSTRAINTS) --no-build-isolation --editable .
+	$(IN_VENV) $(PIP) install --quiet -c $(CONSTRAINTS) --no-build-isolation --editable .
 	@# mypy looks for the generated stub beside the sources.
 	cp $(VENV)/lib/python*/site-packages/jtcoll_kernels/_cpu.pyi kernels/jtcoll_kernels/
 	touch $@
 
 clean:
-	rm -rf build dist $(VENV)
+	rm -rf build dist $(VENV) .venv-*

@@ -1,0 +1,31 @@
+#!/bin/bash
+# Runs the tests that depend on JAX's or Torch's version, on other versions than the default:
+#   scripts/test-versions.sh [gpu-target] [newest]
+# uv installs them, since Torch's CUDA wheels are several gigabytes.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+(($#)) || set -- gpu-target newest
+
+for name in "$@"; do
+  case $name in
+    gpu-target)
+      python=3.12 tests=(tests/mosaic/compiled_test.py tests/mosaic/launcher_test.py)
+      packages=(torch==2.11.0 jax==0.11.2 "jax-cuda13-plugin==0.11.2" nvidia-cuda-nvcc)
+      export JTCOLL_TEST_REQUIRE_PLUGIN=1
+      ;;
+    newest)
+      python=${NEWEST_PYTHON:-3.13} tests=() packages=(--upgrade torch jax)
+      unset JTCOLL_TEST_REQUIRE_PLUGIN
+      ;;
+    *) echo "Unknown versions '$name'. Choose gpu-target or newest." >&2 && exit 2 ;;
+  esac
+  echo "== Versions: $name"
+  venv=.venv-$name
+  # The variable only matters where pyenv provides the interpreters.
+  [[ -d $venv ]] || PYENV_VERSION=$python "python$python" -m venv --without-pip "$venv"
+  uv pip install --quiet --python "$venv" --reinstall-package jtcoll \
+    "${packages[@]}" pytest hypothesis .
+  uv pip list --quiet --python "$venv" | grep -E '^(jax|torch) '
+  JAX_PLATFORMS=cpu "$venv/bin/python" -m pytest -q tests/compat tests/core "${tests[@]}" \
+    ${TESTS:-}
+done

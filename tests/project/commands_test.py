@@ -1,0 +1,72 @@
+"""The demo and `jtcoll bench`."""
+
+import contextlib
+import io
+import json
+import pathlib
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+from absl.testing import absltest
+
+from jtcoll import _cli, testing
+from jtcoll._bench import cases
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+COLLECTIVES = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
+
+
+class CommandsTest(absltest.TestCase):
+    def test_demo(self):
+        command = [sys.executable, "-m", "jtcoll", "run", "-n", "2", ROOT / "examples/hello.py"]
+        output = subprocess.check_output(command, text=True, timeout=300).splitlines()
+        self.assertContainsSubset(
+            [
+                "[rank1]: JAX process 1 is Torch rank 1",
+                "[rank1]: shared with no copy: True",
+                "[rank1]: all_reduce on Torch: [3.0, 3.0, 3.0, 3.0]",
+                "[rank1]: all_gather in jit: [1.0, 1.0, 2.0, 2.0]",
+                "[rank0]: received through the semaphore: [2.0, 2.0, 2.0, 2.0]",
+            ],
+            output,
+        )
+
+    def test_bench_reports_checked_results(self):
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory())) / "results.json"
+        options = f"-n 3 --symmetric --dtype bfloat16 --sizes 6 12K --seconds 0.001 --json {path}"
+        with contextlib.redirect_stdout(io.StringIO()) as table:
+            status = _cli.main(["bench", *options.split(), "--collective", *COLLECTIVES, "barrier"])
+        self.assertEqual(status, 0)
+        self.assertEqual(table.getvalue().count("right"), 13)
+        report = json.loads(path.read_text())
+        self.assertEqual((report["version"], report["ranks"]), (1, 3))
+        row = report["results"][1]
+        self.assertEqual((row["collective"], row["bytes"]), ("all_reduce", 12 * 1024))
+        self.assertAlmostEqual(row["bus_bytes_per_second"] * row["seconds"], 16 * 1024)
+
+    def test_bench_refuses_bad_arguments(self):
+        for options, message in (
+            ("-n 0", "at least 1"),
+            ("--backend tcp", "Backend should be one of"),
+            ("--json /no/such/folder/results.json", "Cannot write"),
+        ):
+            with contextlib.redirect_stderr(io.StringIO()) as errors:
+                self.assertEqual(_cli.main(["bench", *options.split()]), 2)
+            self.assertIn(message, errors.getvalue())
+
+
+class BenchCheckTest(testing.MultiProcessTestCase):
+    world_size = 2
+
+    def test_notices_a_call_that_does_nothing(self):
+        for collective in set(COLLECTIVES) - {"broadcast"}:
+            case = cases.Case(collective, 64, torch.float32, "cpu", symmetric=False)
+            with mock.patch.object(case, "call"):
+                self.assertFalse(case.is_right(), collective)
+
+
+if __name__ == "__main__":
+    testing.main()

@@ -1,0 +1,69 @@
+"""Runs the programs in the manual, and checks its links.
+
+A block fenced as `python` is a whole program. One fenced as `py` is a fragment, and only compiled.
+"""
+
+import pathlib
+import re
+import runpy
+import subprocess
+import sys
+import tempfile
+
+from absl.testing import absltest, parameterized
+
+import jtcoll
+
+ROOT = pathlib.Path(__file__).resolve().parents[2]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(language):
+    for page in PAGES:
+        found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
+        for number, code in enumerate(found):
+            yield f"_{page.stem.replace('-', '_')}_{number}", code
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings}
+
+
+def run_as_a_rank(_, path):
+    jtcoll.shutdown()  # The program starts its own world.
+    runpy.run_path(path, run_name="__main__")
+
+
+class DocsTest(parameterized.TestCase):
+    @parameterized.named_parameters(blocks("python"))
+    def test_program(self, code):
+        path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory())) / "program.py"
+        path.write_text(code)
+        if "init_from_jax" in code and "__main__" not in code:
+            # Forked ranks spare each program the seconds that importing takes.
+            jtcoll.spawn(run_as_a_rank, (str(path),), nproc_per_node=2, timeout=120)
+        else:
+            launcher = [] if "__main__" in code else ["-m", "jtcoll", "run", "-n", "2"]
+            subprocess.run([sys.executable, *launcher, path], check=True, timeout=300)
+
+    def test_fragments_compile(self):
+        for name, code in blocks("py"):
+            compile(code, name, "exec")
+
+    def test_links_lead_somewhere(self):
+        for page in PAGES:
+            for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+                target = page.parent / file if file else page
+                self.assertTrue(target.exists(), f"{page.name} links to {file}")
+                if anchor:
+                    self.assertIn(anchor, anchors(target), page.name)
+
+    def test_readme_lists_every_page(self):
+        readme = (ROOT / "README.md").read_text()
+        for page in ROOT.glob("docs/*.md"):
+            self.assertIn(f"(docs/{page.name})", readme)
+
+
+if __name__ == "__main__":
+    absltest.main()

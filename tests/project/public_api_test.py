@@ -1,0 +1,91 @@
+"""Pins the public names and signatures. A released one may gain options, and never lose any."""
+
+import inspect
+import subprocess
+import sys
+
+from absl.testing import absltest
+
+import jtcoll
+
+SIGNATURES = """
+Group.abort(self)
+Group.backend
+Group.close(self)
+Group.from_store(store, rank, size, *, timeout=None)
+Group.local_rank
+Group.local_size
+Group.process_group
+Group.rank
+Group.size
+Group.split(self, color, key=0)
+Group.timeout
+JtcollError
+MismatchError
+PeerLostError(message, rank)
+Semaphore(slots=1, *, device='cpu', group=None)
+Semaphore.signal(self, peer, inc=1, *, slot=0)
+Semaphore.tensor
+Semaphore.wait(self, value=1, *, slot=0, decrement=True, timeout=None)
+WaitTimeoutError(message, missing=())
+all_gather(x, *, axis=0, group=None, out=None)
+all_reduce(x, op='sum', *, group=None, out=None)
+all_to_all(x, *, split_axis=0, concat_axis=0, group=None, out=None)
+available_backends()
+barrier(*, group=None)
+broadcast(x, root=0, *, group=None, out=None)
+export_env()
+init_from_jax(*, backend=None, timeout=None)
+init_from_torch(*, backend=None, timeout=None)
+peer_view(tensor, rank)
+permute(x, pairs, *, group=None, out=None)
+reduce_scatter(x, op='sum', *, axis=0, group=None, out=None)
+shutdown()
+spawn(fn, args=(), *, kwargs=None, nproc_per_node, backend=None, nnodes=1, node_rank=0, \
+master_addr=None, master_port=None, timeout=None)
+symmetric_empty(shape, dtype, *, device='cpu', group=None)
+to_device_mesh(mesh, *, groups=None)
+to_jax(tree, *, copy=None)
+to_jax_mesh(device_mesh)
+to_torch(tree, *, copy=None)
+world()
+"""
+
+SUBMODULE_SIGNATURES = {}
+
+
+def describe(name, value):
+    has_own_constructor = not inspect.isclass(value) or "__init__" in vars(value)
+    if not callable(value) or not has_own_constructor:
+        return name
+    parameters = inspect.signature(value).parameters.values()
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return f"{name}{bare}"
+
+
+def surface(module):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if value is not jtcoll.Group:  # Its constructor is private.
+            yield describe(name, value)
+        for member in vars(value) if name in ("Group", "Semaphore") else ():
+            if not member.startswith("_"):
+                yield describe(f"{name}.{member}", getattr(value, member))
+
+
+class PublicApiTest(absltest.TestCase):
+    def test_top_level(self):
+        self.assertCountEqual(surface(jtcoll), SIGNATURES.strip().splitlines())
+
+    def test_errors_share_a_base(self):
+        self.assertTrue(issubclass(jtcoll.JtcollError, RuntimeError))
+        for error in (jtcoll.PeerLostError, jtcoll.WaitTimeoutError, jtcoll.MismatchError):
+            self.assertTrue(issubclass(error, jtcoll.JtcollError))
+
+    def test_import_loads_neither_framework(self):
+        program = "import sys, jtcoll; assert not {'jax', 'torch'} & set(sys.modules)"
+        subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+
+
+if __name__ == "__main__":
+    absltest.main()
