@@ -14,7 +14,7 @@ demo: install
 	$(PYTHON) -m jtcoll run -n 2 examples/hello.py
 
 test: install
-	$(PYTHON) -m pytest $(TESTS)
+	JAX_PLATFORMS=cpu $(PYTHON) -m pytest $(TESTS)
 
 # Installs nothing: a GPU machine has its own builds of Torch and JAX, and may be offline.
 test-gpu:

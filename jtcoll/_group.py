@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from jtcoll import _arguments
 from jtcoll._compat import process_groups
-from jtcoll._engines import registry
+from jtcoll._engines import address, registry
 from jtcoll._engines.protocol import Call, Engine
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
@@ -103,13 +103,13 @@ class Group:
         """
         if self._process_group is None:
             members = self._enter()
-            members.exchange(b"", "Group.process_group")
+            own_address = address.choose(members)
             self._process_group = process_groups.new_gloo_group(
                 dist.PrefixStore("process_group", members.store),
                 self.rank,
                 self.size,
                 self.timeout,
-                loopback=len(members.hosts) == 1,
+                address=own_address,
             )
         return self._process_group
 

@@ -12,7 +12,7 @@ from jtcoll import _free_memory, _shared_file
 from jtcoll._engines.protocol import Call, Collective
 from jtcoll._native import cpu
 from jtcoll._store_exchange import StoreExchange
-from jtcoll.errors import JtcollError, MismatchError
+from jtcoll.errors import JtcollError, MismatchError, WaitTimeoutError
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
@@ -91,8 +91,7 @@ class Membership:
     def exchange(self, payload: bytes, purpose: str = "set-up") -> list[bytes]:
         """Returns every rank's payload."""
         if len(self.hosts) > 1:
-            self.communicator.check_usable()
-            return self._through_store(payload, self.timeout, self.check_peers)
+            return self._exchange_across_hosts(payload, purpose)
         call = Call(Collective.ALL_GATHER, tag=purpose)
         lengths = torch.empty(self.size, dtype=torch.int64, device="cpu")
         self.communicator.run(call, [torch.tensor(len(payload), device="cpu")], [lengths])
@@ -101,6 +100,26 @@ class Membership:
         own = torch.frombuffer(bytearray(payload.ljust(width)), dtype=torch.uint8)
         self.communicator.run(call, [own], [torch.frombuffer(gathered, dtype=torch.uint8)])
         return [bytes(gathered[i * width : i * width + n]) for i, n in enumerate(lengths.tolist())]
+
+    def _exchange_across_hosts(self, payload: bytes, purpose: str) -> list[bytes]:
+        communicator = self.communicator
+        communicator.check_usable()
+        try:
+            own = purpose.encode() + b"\0" + payload
+            labelled = self._through_store(own, self.timeout, self.check_peers)
+        except WaitTimeoutError as error:
+            communicator.fail(cpu.ErrorKind.TIMEOUT, str(error), error.missing)
+            raise
+        except BaseException:
+            # The others may yet finish the exchange, and would then be a step ahead.
+            message = f"Rank {self.rank} gave up on {purpose}. Make a new group."
+            communicator.fail(cpu.ErrorKind.PEER_LOST, message, [self.rank])
+            raise
+        purposes, _, payloads = zip(*(each.partition(b"\0") for each in labelled), strict=True)
+        if len(set(purposes)) > 1:
+            calls = [each.decode() for each in purposes]
+            raise MismatchError(cpu.explain_mismatch(calls, list(range(self.size))))
+        return list(payloads)
 
     def allocate(self, nbytes: int) -> list[torch.Tensor]:
         """Returns every rank's zeroed, page-aligned uint8 buffer. Any of them keeps all mapped."""

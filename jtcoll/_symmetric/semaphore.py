@@ -67,7 +67,9 @@ class Semaphore:
             reached = self._wait_on_cpu(slot, value, bool(decrement), seconds)
         else:
             counters = self._counters[members.rank]
-            reached = tensors.cuda().wait(counters, slot, value, bool(decrement), seconds)
+            reached = tensors.cuda().wait(
+                counters, slot, value, bool(decrement), seconds, self._check_peers
+            )
         if not reached:
             peers = self._peers()
             raise WaitTimeoutError(

@@ -88,6 +88,11 @@ def peer_view(tensor: torch.Tensor, rank: int) -> torch.Tensor:
             "This tensor is not in symmetric memory. Make it with jtcoll.symmetric_empty; views "
             "of that tensor are symmetric too, but copies are not."
         )
+    if start % tensor.element_size():
+        raise ValueError(
+            f"This view starts {start} bytes into its symmetric tensor, which is no multiple of "
+            f"{tensor.dtype}'s size. Take the peer_view first, and reinterpret that."
+        )
     offset = start // tensor.element_size() + tensor.storage_offset()
     view = buffer.new_empty(0, dtype=tensor.dtype)
     return view.set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())

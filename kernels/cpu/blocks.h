@@ -39,6 +39,8 @@ class Blocks {
   Extent extent() const;
   // False proves that no two elements share an address.
   bool may_repeat_elements() const;
+  // False proves that it shares no address with `other`, even if their extents overlap.
+  bool may_touch(const Blocks& other) const;
 
   // `offset` and `bytes` are multiples of the element size.
   void read(int block, size_t offset, size_t bytes, std::byte* to) const {
@@ -58,6 +60,7 @@ class Blocks {
   };
 
   std::vector<Dim> all_dims() const;
+  size_t width_modulo(ptrdiff_t period) const;
   template <bool kWrite>
   void walk(int block, size_t offset, size_t bytes, std::byte* flat) const;
 

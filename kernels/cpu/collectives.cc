@@ -124,8 +124,9 @@ class Runner {
   void all_reduce_in_place() {
     constexpr size_t kStaysInL1 = 8 * 1024;
     const Range own = clip(rank_ * even_share(), even_share());
-    const size_t width = size_ == 2 ? bytes_ : kStaysInL1;
+    const size_t width = size_ == 2 ? kChunkBytes : kStaysInL1;
     for (size_t begin = own.begin; begin < own.end; begin += width) {
+      exchange_.check_tensors_are_lent();
       const Range range = {begin, std::min(begin + width, own.end)};
       for_each_peer([&](int peer) { sources_[peer] = inputs_[peer] + begin; });
       reduce(range, 0, outputs_[next_rank()] + begin);
@@ -231,6 +232,7 @@ class Runner {
   // first. In place it has just been read anyway.
   bool streams(const Piece& piece) const {
     const Blocks &input = piece.leaf.input, &output = piece.leaf.output;
+    if (outputs_in_place_) return false;  // The peers' copies are made from it.
     if (!outgrows_cache_ || !output.contiguous() || piece.bytes < kStreamedPieceBytes) return false;
     return call_.collective == Collective::kBroadcast || input.count() != output.count() ||
            input.start(0) != output.start(0);

@@ -1,7 +1,6 @@
 #include "communicator.h"
 
 #include <sched.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -16,10 +15,8 @@ size_t Communicator::file_bytes(int size) {
   return sizeof(Header) + size * (sizeof(RankArea) + sizeof(Roster::Entry));
 }
 
-Communicator::Descriptor::~Descriptor() { ::close(fd); }
-
 Communicator::Communicator(int fd, Options options)
-    : file_{fd},
+    : file_(Descriptors::adopt(fd)),
       rank_(options.rank),
       size_(static_cast<int>(options.names.size())),
       crowded_(options.crowded),
@@ -98,10 +95,14 @@ void Exchange::step() {
 
 void Exchange::release_tensors() {
   meet();  // Its fence orders the reads of the tensors before the loads below.
+  check_none_gave_up_by(group_.step_);
+}
+
+void Exchange::check_none_gave_up_by(uint64_t step) const {
   if (!group_.roster_.faulted()) return;
   for (int peer = 0; peer < group_.size_; ++peer) {
     const uint64_t abandoned_at = group_.ranks_[peer].abandoned_at.load(std::memory_order_relaxed);
-    if (abandoned_at != 0 && abandoned_at <= group_.step_) throw group_.roster_.first_fault();
+    if (abandoned_at != 0 && abandoned_at <= step) throw group_.roster_.first_fault();
   }
 }
 
@@ -162,8 +163,10 @@ void Exchange::fail_if_hopeless(const Pace& pace) {
   const bool faulted = roster.faulted(), expired = pace.expired();
   int lost = 0;
   while (lost < group_.size_ && !roster.has_left(lost)) ++lost;
-  // Looking for deaths costs a system call a peer, so a short wait does without.
-  for (int peer = 0; peer < group_.size_ && (expired || pace.is_long()); ++peer) {
+  // Looking for deaths costs a system call a peer, so a short wait does without. A death comes
+  // before a rank that has left, which may have left because of it.
+  const bool look = expired || lost < group_.size_ || pace.is_long();
+  for (int peer = 0; look && peer < group_.size_; ++peer) {
     if (roster.has_died(peer)) lost = peer;
   }
   if (!faulted && !expired && lost == group_.size_) return;

@@ -93,10 +93,6 @@ class Communicator {
   static constexpr size_t kLanesBytes = 256 * 1024;
   static_assert(kLanesBytes / kMaxRanks >= 128);
 
-  struct Descriptor {
-    int fd;
-    ~Descriptor();
-  };
   struct Header {
     alignas(128) Bell bell;
     Roster::Shared roster;
@@ -112,7 +108,7 @@ class Communicator {
     alignas(128) std::byte mailbox[kMailboxBytes];
   };
 
-  Descriptor file_;
+  std::shared_ptr<Descriptors> file_;
   int rank_, size_;
   bool crowded_;
   size_t lane_bytes_;
@@ -149,12 +145,15 @@ class Exchange {
   bool opened() const { return opened_; }
 
   void step();
-  // The last step of a call that read peers' tensors where they lie. It fails if a peer has already
-  // given up on the call, since that peer may have changed its tensor while it was being read.
+  // For a call that uses peers' tensors where they lie. Throws if a peer has given up on the call,
+  // since its tensors are then its own again.
+  void check_tensors_are_lent() const { check_none_gave_up_by(group_.step_ + 1); }
+  // The last step of such a call, after which it checks that again.
   void release_tensors();
 
  private:
   void meet();
+  void check_none_gave_up_by(uint64_t step) const;
   int first_missing(int from) const;
   void wait_for_peers(int missing);
   bool shares_cpu_with(int peer) const;

@@ -47,7 +47,12 @@ void result_shape(const Call& call, const Tensor& input, int size, std::vector<i
     }
     length /= size;
   }
-  if (kind.joins) length_along(call.concat_axis) *= size;
+  if (kind.joins) {
+    int64_t& length = length_along(call.concat_axis);
+    if (__builtin_mul_overflow(length, size, &length)) {
+      refuse(ErrorKind::kBadValue, call, "the result's length would not fit in 64 bits.");
+    }
+  }
 }
 
 Plan::Plan(const Call& call, int rank, int size) : call_(call), rank_(rank) {
@@ -94,6 +99,7 @@ Plan::Plan(const Call& call, int rank, int size) : call_(call), rank_(rank) {
 // be its output, or this rank's block of it, or the reverse.
 bool Plan::in_place(const Leaf& leaf) const {
   const Blocks &input = leaf.input, &output = leaf.output;
+  if (input.may_repeat_elements()) return false;
   if (input.count() == output.count()) return same_blocks(input, output);
   return input.same_steps(output) &&
          input.start(input.count() > 1 ? rank_ : 0) == output.start(output.count() > 1 ? rank_ : 0);
@@ -120,15 +126,14 @@ void Plan::find_overlaps() {
 
   for (size_t i = 0; i < written.size(); ++i) {
     written[i].reach = std::max(written[i].extent.end, i ? written[i - 1].reach : nullptr);
-    if (i == 0 || !written[i].extent.overlaps(written[i - 1].extent)) continue;
-    // Strided outputs may interleave without touching. Tied weights get one result twice.
-    const Leaf &a = leaves_[written[i - 1].leaf], &b = leaves_[written[i].leaf];
-    const bool collide =
-        (a.output.packed() && b.output.packed()) || a.output.start(0) == b.output.start(0);
-    if (collide && !(same_blocks(a.output, b.output) && same_blocks(a.input, b.input))) {
-      refuse(ErrorKind::kBadValue, call_,
-             "two tensors of out share memory, so one result would overwrite the other. Give "
-             "each its own.");
+    for (size_t j = i; j > 0 && written[j - 1].reach > written[i].extent.begin; --j) {
+      const Leaf &a = leaves_[written[j - 1].leaf], &b = leaves_[written[i].leaf];
+      const bool tied = same_blocks(a.output, b.output) && same_blocks(a.input, b.input);
+      if (!tied && a.output.may_touch(b.output)) {
+        refuse(ErrorKind::kBadValue, call_,
+               "two tensors of out share memory, so one result would overwrite the other. Give "
+               "each its own.");
+      }
     }
   }
 

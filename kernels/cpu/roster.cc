@@ -3,11 +3,13 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/random.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <cstring>
+#include <map>
 
 #include "wait.h"
 
@@ -38,6 +40,23 @@ struct flock lock_on_byte(int rank) {
 }
 
 }  // namespace
+
+std::shared_ptr<Descriptors> Descriptors::adopt(int fd) {
+  static std::mutex mutex;
+  static std::map<ino_t, std::weak_ptr<Descriptors>> by_file;
+  struct stat file = {};
+  fstat(fd, &file);  // Mapping it reports a bad descriptor.
+  const std::lock_guard lock(mutex);
+  std::erase_if(by_file, [](const auto& entry) { return entry.second.expired(); });
+  std::shared_ptr<Descriptors> shared = by_file[file.st_ino].lock();
+  if (!shared) by_file[file.st_ino] = shared = std::make_shared<Descriptors>();
+  shared->fds_.push_back(fd);
+  return shared;
+}
+
+Descriptors::~Descriptors() {
+  for (const int fd : fds_) close(fd);
+}
 
 Roster::Roster(int fd, Shared* shared, Entry* entries, int rank, std::vector<int> names)
     : fd_(fd),

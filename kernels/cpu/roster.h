@@ -13,6 +13,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <memory>
 #include <mutex>
 #include <vector>
 
@@ -21,6 +22,17 @@
 namespace jtcoll {
 
 inline constexpr int kMaxRanks = 256;
+
+// This process's descriptors of one file. Closing any drops all of the process's locks on the file,
+// so ranks that are its threads keep them open until the last of them has gone.
+class Descriptors {
+ public:
+  static std::shared_ptr<Descriptors> adopt(int fd);
+  ~Descriptors();
+
+ private:
+  std::vector<int> fds_;
+};
 
 class Roster {
  public:
@@ -40,8 +52,7 @@ class Roster {
     char fault_message[4096];
   };
 
-  // `names` gives the number by which errors call each rank. Closing any descriptor of the file
-  // drops the lock, so `fd` must be this process's only one, and must outlive the roster.
+  // `names` gives the number by which errors call each rank. `fd` must outlive the roster.
   Roster(int fd, Shared* shared, Entry* entries, int rank, std::vector<int> names);
 
   int name(int rank) const { return names_[rank]; }

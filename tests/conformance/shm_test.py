@@ -72,6 +72,19 @@ class OneRankTest(Native, testing.MultiProcessTestCase):
 class TwoRanksTest(Native, testing.MultiProcessTestCase):
     world_size = 2
 
+    def test_outputs_too_large_for_the_cache(self):
+        count = 10_000_002
+        inputs = [torch.arange(count, dtype=torch.int32) * (rank + 1) for rank in range(2)]
+        for allocate in (torch.empty, jtcoll.symmetric_empty):
+            x = allocate(count, dtype=torch.int32).copy_(inputs[self.rank])
+            room = allocate(2 * count + 1, dtype=torch.int32)
+            for collective in cases.COLLECTIVES:
+                arguments = cases.plain_arguments(collective, 2)
+                expected = reference.result(collective, inputs, self.rank, **arguments)
+                out = room[1 : len(expected) + 1].zero_()
+                self.call(collective, x, out=out, **arguments)
+                self.assertTrue(torch.equal(out, expected), collective)
+
     def test_tensor_over_two_gibibytes(self):
         count, marks = 2**31 + 70, [0, 2**31 - 1, 2**31, 2**31 + 69]
         x = torch.full((count,), self.rank + 1, dtype=torch.uint8)

@@ -194,6 +194,20 @@ class Conformance:
                 self.call(collective, x, out=out, **arguments)
                 self.assertResult(out, collective, inputs, **arguments)
 
+    def test_out_may_be_a_block_of_an_input_whose_blocks_overlap(self):
+        width = self.boundary_bytes[-1] // 4 + 1
+        inputs = [x.unfold(0, width, 10) for x in self.inputs((width + 10 * (self.size - 1),))]
+        x = self.inputs((width + 10 * (self.size - 1),))[self.rank].unfold(0, width, 10)
+        out = self.call("reduce_scatter", x, out=x[self.rank : self.rank + 1])
+        self.assertResult(out, "reduce_scatter", inputs)
+
+    def test_leaves_may_be_columns_of_one_tensor(self):
+        inputs = self.inputs((5, 4, 9))
+        x = inputs[self.rank].clone()
+        columns = [x[..., :3], x[..., 3], x[:, :2, 4:], x[:, 2:, 4:]]
+        self.call("all_reduce", columns, out=columns)
+        self.assertResult(x, "all_reduce", inputs)
+
     def test_pytrees_keep_their_containers_and_pair_by_key(self):
         shapes = [
             (self.size, 3),

@@ -112,7 +112,10 @@ class GroupTest(testing.MultiProcessTestCase):
 
     def test_bad_arguments_fail_before_any_exchange(self):
         x, freed = torch.ones(4), torch.ones(4)
+        tail, shrunk, grid = freed[1:], torch.ones(1 << 20), torch.ones(4, 4)
         freed.untyped_storage().resize_(0)
+        shrunk.untyped_storage().resize_(16)
+        overlapping = [grid[:, :3], grid[:, 1:]]
         for error, pattern, call in (
             (ValueError, "op must be one of", lambda: jtcoll.all_reduce(x, "add")),
             (TypeError, "op must be", lambda: jtcoll.all_reduce(x, 0)),
@@ -120,6 +123,14 @@ class GroupTest(testing.MultiProcessTestCase):
             (TypeError, "ndarray", lambda: jtcoll.all_reduce(np.ones(2))),
             (TypeError, "sparse", lambda: jtcoll.all_reduce(x.to_sparse())),
             (TypeError, "freed", lambda: jtcoll.all_reduce(freed)),
+            (TypeError, "freed", lambda: jtcoll.all_reduce(tail)),
+            (TypeError, "shrunk", lambda: jtcoll.all_reduce(shrunk)),
+            (ValueError, "share memory", lambda: jtcoll.all_reduce(overlapping, out=overlapping)),
+            (
+                (TypeError, ValueError),
+                "(?i)overflow",
+                lambda: jtcoll.all_gather(torch.empty(2**62, 0)),
+            ),
             (ValueError, "meta", lambda: jtcoll.all_reduce(x.to("meta"))),
             (TypeError, "jtcoll.Group", lambda: jtcoll.barrier(group=dist.group.WORLD)),
             (ValueError, "root", lambda: jtcoll.broadcast(x, 4)),

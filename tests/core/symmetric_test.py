@@ -150,7 +150,9 @@ class SymmetricTest(testing.MultiProcessTestCase):
 
     def test_bad_arguments(self):
         semaphore, x = jtcoll.Semaphore(2), jtcoll.symmetric_empty(2, torch.complex64)
+        askew = torch.from_numpy(x.numpy().view("int8")[2:10].view("int32"))
         for error, pattern, call in (
+            (ValueError, "no multiple", lambda: jtcoll.peer_view(askew, 0)),
             (ValueError, "shape", lambda: jtcoll.symmetric_empty((-1,), torch.int8)),
             (TypeError, "shape", lambda: jtcoll.symmetric_empty((1.5,), torch.int8)),
             (TypeError, "torch.dtype", lambda: jtcoll.symmetric_empty(1, "float32")),

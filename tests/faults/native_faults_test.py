@@ -1,5 +1,6 @@
 """Faults on the native engine, in symmetric memory and in semaphores."""
 
+import concurrent.futures
 import os
 import resource
 import signal
@@ -78,6 +79,41 @@ def _reads_from_a_rank_that_gave_up(group, parent):
     return error
 
 
+def _writes_to_a_rank_that_gave_up(group, parent):
+    x = jtcoll.symmetric_empty(1 << 24, torch.float32).fill_(1)
+    parent.send("streaming")
+    while raised_by(jtcoll.all_reduce, x, "min", out=x) is None:
+        pass
+    if group.rank == 0:
+        x.fill_(2)
+        parent.send("gave up")
+        parent.recv()
+    return int((x != 2).sum())
+
+
+def _cleans_up_after_a_death(group, parent):
+    parent.send("ready")
+    parent.recv()
+    return group.close() if group.rank == 1 else raised_by(jtcoll.barrier)
+
+
+def _holds_two_of_three_ranks(group, parent):
+    """The first process has ranks 0 and 1 as threads, and rank 0 leaves early."""
+
+    def rank_main(rank):
+        inner = jtcoll.Group.from_store(dist.PrefixStore("in", group._membership.store), rank, 3)
+        semaphore = jtcoll.Semaphore(group=inner)
+        if rank == 1:
+            time.sleep(0.3)
+            semaphore.signal(2)
+        error = raised_by(semaphore.wait) if rank == 2 else None
+        inner.close()
+        return error
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        return list(pool.map(rank_main, [2] if group.rank else [0, 1]))
+
+
 def _gives_a_file_to_whoever_asks(group, parent):
     """Offers this rank's listening socket to a process of another user, which the test made."""
 
@@ -116,6 +152,30 @@ class NativeFaultsTest(suite.Faults, absltest.TestCase):
         self.assertIsInstance(job.receive(0), jtcoll.WaitTimeoutError)
         job.signal(1, signal.SIGCONT)
         self.assertIsInstance(job.receive(1), jtcoll.WaitTimeoutError)
+
+    def test_rank_that_resumes_late_writes_at_most_a_chunk(self):
+        job = Job(self, _writes_to_a_rank_that_gave_up, 2, timeout=1)
+        job.results()
+        time.sleep(0.1)
+        job.signal(1, signal.SIGSTOP)
+        job.receive(0)
+        job.signal(1, signal.SIGCONT)
+        job.receive(1)
+        job.send(0)
+        self.assertLessEqual(job.receive(0) * 4, 128 * 1024)
+
+    def test_death_is_named_before_a_rank_that_left_because_of_it(self):
+        job = Job(self, _cleans_up_after_a_death, 3)
+        job.results()
+        job.signal(2, signal.SIGKILL)
+        job.processes[2].join()
+        job.send(1)
+        job.receive(1)
+        job.send(0)
+        self.assertLost(job.receive(0), 2)
+
+    def test_thread_that_leaves_does_not_make_its_sibling_look_dead(self):
+        self.assertEqual(Job(self, _holds_two_of_three_ranks, 2).receive(1), [None])
 
     def test_semaphore_wait_names_a_killed_peer(self):
         job = Job(self, _waits_on_a_semaphore, 3)

@@ -81,6 +81,27 @@ bool lacks(nb::handle method, nb::handle tensor) {
   return is_false(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
 }
 
+// Torch lets a storage be freed or shrunk under its tensors, as FSDP does. Asking costs more than
+// a small collective, so only a large tensor is asked, or one whose address could be an offset from
+// null.
+bool has_its_storage(nb::handle object, const Tensor& view) {
+  constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 40;
+  constexpr int64_t kLargeBytes = 1 << 20;
+  int64_t elements = 1;
+  for (size_t i = 0; i < view.shape.size(); ++i) {
+    if (view.shape[i] == 0) return true;
+    elements =
+        view.strides ? elements + (view.shape[i] - 1) * view.strides[i] : elements * view.shape[i];
+  }
+  const int64_t width = info(view.dtype).bytes;
+  if (reinterpret_cast<uintptr_t>(view.data) >= kBeyondAnyOffset &&
+      elements * width < kLargeBytes) {
+    return true;
+  }
+  return view.data && (nb::cast<int64_t>(object.attr("storage_offset")()) + elements) * width <=
+                          nb::cast<int64_t>(object.attr("untyped_storage")().attr("nbytes")());
+}
+
 ReduceFn find_reduce(DType dtype, int op) {
   if (op < 0 || op >= std::ssize(kOpNames)) throw Error(ErrorKind::kBadValue, "Unknown op.");
   return vector_path().find(dtype, Op(op));
@@ -122,7 +143,6 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device) {
   const std::optional<DType> dtype = to_dtype(raw.dtype);
   const std::span<const int64_t> shape(raw.shape, raw.ndim);
   if (!dtype || (raw.device.device_type != kDLCPU && !any_device)) return {};
-  if (!raw.data && !std::ranges::count(shape, 0)) return {};
 
   // DLPack knows nothing of these three.
   PyObject* const flag = torch.requires_grad.ptr();
@@ -132,7 +152,9 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device) {
     return {};
   }
   std::byte* const data = static_cast<std::byte*>(raw.data);
-  return Tensor{data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
+  const Tensor view = {data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
+  if (!has_its_storage(object, view)) return {};
+  return view;
 }
 
 std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
@@ -140,10 +162,11 @@ std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
   for (const nb::handle object : sequence) {
     const std::optional<Tensor> view = try_view(object, any_device);
     if (!view) {
-      throw Error(ErrorKind::kBadType,
-                  concat("Tensor ", views.size(), " (a ", nb::inst_name(object).c_str(),
-                         ") has no plain memory to read. Its storage may have been freed, or a "
-                         "transform may have wrapped it."));
+      throw Error(
+          ErrorKind::kBadType,
+          concat("Tensor ", views.size(), " (a ", nb::inst_name(object).c_str(),
+                 ") has no plain memory to read. Its storage may have been freed or shrunk, or a "
+                 "transform may have wrapped it."));
     }
     views.push_back(*view);
   }
