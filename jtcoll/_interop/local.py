@@ -51,7 +51,7 @@ def tensor_to_array(tensor: torch.Tensor, copy: bool | None, device: Any = None)
         storage = tensor.untyped_storage()
     except RuntimeError:
         raise _no_memory_error(tensor) from None
-    if not (on_cpu or tensor.is_cuda) or not (storage.nbytes() or 0 in shape):
+    if not (on_cpu or tensor.is_cuda) or not ((address and storage.nbytes()) or 0 in shape):
         raise _no_memory_error(tensor)
 
     alignment = _CPU_ALIGNMENT if on_cpu else cuda.ALIGNMENT
@@ -106,7 +106,7 @@ def _cpu_device() -> Any:
     chosen = jax.default_device.value
     if chosen is not None and getattr(chosen, "platform", None) == "cpu":
         return chosen
-    return jax.local_devices(backend="cpu")[0]
+    return jax.local_devices(None, "cpu")[0]
 
 
 def _finished_copy(tensor: torch.Tensor) -> torch.Tensor:

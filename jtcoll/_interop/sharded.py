@@ -10,6 +10,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate
 
 from jtcoll._compat import dtensor as compat
+from jtcoll._compat import unreduced
 from jtcoll._interop import dtypes, local
 from jtcoll._interop.mesh import check_group_order, to_device_mesh, to_jax_mesh
 
@@ -27,7 +28,8 @@ def array_to_dtensor(array: jax.Array, copy: bool | None) -> DTensor:
     mesh: Any = sharding.mesh
     device_mesh = to_device_mesh(mesh)
     if mesh.local_devices:
-        shard = local.array_to_tensor(array.addressable_data(0), mesh.local_devices[0], copy)
+        stored = local.array_to_tensor(unreduced.stored_shard(array), mesh.local_devices[0], copy)
+        shard = stored[(0,) * unreduced.extra_dims(sharding)]
     else:
         shard = torch.empty(0, dtype=getattr(torch, array.dtype.name), device="cpu")
     order = range(array.ndim) if shard.is_contiguous() else shard.dim_order()
@@ -54,9 +56,9 @@ def dtensor_to_array(dtensor: DTensor, copy: bool | None) -> jax.Array:
             )
     sharding = _sharding(mesh, axes_by_dim, dtensor.placements)
     shape = tuple(dtensor.shape)
+    dtype = jax.numpy.dtype(str(dtensor.dtype).removeprefix("torch."))
     if not mesh.local_devices:
-        dtype = jax.numpy.dtype(str(dtensor.dtype).removeprefix("torch."))
-        return jax.make_array_from_single_device_arrays(shape, sharding, [], dtype=dtype)
+        return unreduced.assemble(shape, dtype, sharding, [])
 
     for axes in axes_by_dim:
         for axis in axes:
@@ -67,14 +69,17 @@ def dtensor_to_array(dtensor: DTensor, copy: bool | None) -> jax.Array:
             f"This rank's shard has shape {tuple(shard.shape)}, but even shards of {shape} have "
             f"{sharding.shard_shape(shape)}. Give DTensor.from_local equal shards on every rank."
         )
-    piece = local.tensor_to_array(shard, copy, mesh.local_devices[0])
-    return jax.make_array_from_single_device_arrays(shape, sharding, [piece])
+    stored = shard[(None,) * unreduced.extra_dims(sharding)]
+    piece = local.tensor_to_array(stored, copy, mesh.local_devices[0])
+    return unreduced.assemble(shape, dtype, sharding, [piece])
 
 
 def _placements(mesh: Mesh, spec: PartitionSpec) -> list[Placement]:
     names = mesh.axis_names
+    kind = getattr(spec, "unreduced_kind", None)  # Before JAX 0.11 there are only sums.
+    partial = Partial("sum" if kind is None else kind.name)
     placements: list[Placement]
-    placements = [Partial() if name in spec.unreduced else Replicate() for name in names]
+    placements = [partial if name in spec.unreduced else Replicate() for name in names]
     for dim, entry in enumerate(spec.partitions):
         if entry is None:
             continue
@@ -96,7 +101,7 @@ def _axes_by_dim(dtensor: DTensor) -> list[list[int]]:
         if isinstance(placement, Replicate) or _is_partial_sum(placement):
             continue
         if (shard := compat.shard_of(placement)) is None:
-            raise ValueError(f"JAX has no placement like {placement!r}. {_REPLICATE_CURE}")
+            raise ValueError(f"{placement!r} is neither a shard nor a plain sum. {_REPLICATE_CURE}")
         dim, split_factor = shard
         strided |= split_factor > 1
         axes = axes_by_dim[dim]
@@ -123,7 +128,7 @@ def _sharding(
 ) -> NamedSharding:
     names = mesh.axis_names
     entries = [tuple(names[axis] for axis in axes) or None for axes in axes_by_dim]
-    unreduced = {name for name, p in zip(names, placements, strict=True) if _is_partial_sum(p)}
-    if unreduced:  # JAX tracks partial sums only on Explicit axes.
+    summed = {name for name, p in zip(names, placements, strict=True) if _is_partial_sum(p)}
+    if summed:  # JAX tracks partial sums only on Explicit axes.
         mesh = Mesh(mesh.devices, names, axis_types=(AxisType.Explicit,) * len(names))
-    return NamedSharding(mesh, PartitionSpec(*entries, unreduced=unreduced))
+    return NamedSharding(mesh, PartitionSpec(*entries, unreduced=summed))

@@ -2,6 +2,7 @@
 
 import os
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,6 @@ import torch
 from absl.testing import absltest, parameterized
 
 from jtcoll import testing, to_jax, to_torch
-
-# The GPU is shared with Torch, and with the ranks of other tests.
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 SIZE = 1 << 22
 STREAMS = {"default": lambda: torch.cuda.default_stream(), "side": lambda: torch.cuda.Stream()}
@@ -40,6 +38,8 @@ class OneGpuTest(parameterized.TestCase):
         super().setUp()
         if not torch.cuda.is_available():
             self.skipTest("This test needs a GPU, and Torch sees none.")
+        # The GPU is shared with Torch, and with the ranks of other tests.
+        self.enter_context(mock.patch.dict(os.environ, XLA_PYTHON_CLIENT_PREALLOCATE="false"))
         if jax.default_backend() != "gpu":
             self.skipTest("This test needs a GPU, and JAX sees none.")
         # Compiling and first allocations synchronise, which would hide a race.

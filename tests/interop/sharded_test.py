@@ -16,8 +16,19 @@ from torch.distributed._functional_collectives import all_reduce
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
-from jtcoll import testing, to_device_mesh, to_jax, to_jax_mesh, to_torch
+from jtcoll import (
+    barrier,
+    peer_view,
+    symmetric_empty,
+    testing,
+    to_device_mesh,
+    to_jax,
+    to_jax_mesh,
+    to_torch,
+    world,
+)
 from jtcoll._compat import dtensor as compat
+from jtcoll._compat import unreduced as compat_unreduced
 
 VALUES = np.arange(8 * 12, dtype=np.float32).reshape(8, 12)
 IN_ORDER, PERMUTED = [[0, 1], [2, 3]], [[2, 0], [3, 1]]
@@ -95,6 +106,9 @@ class ShardedTest(testing.MultiProcessTestCase):
         self.check_mesh(IN_ORDER, ("x", "y"))
         self.check_mesh(PERMUTED, ("x", "y"))
 
+    def test_groups_get_the_worlds_timeout(self):
+        self.assertEqual(compat._world_timeout().total_seconds(), world().timeout)
+
     def test_order_is_kept_where_torch_always_sorts_ranks(self):
         with mock.patch.object(compat, "_KEEPS_ORDER", False):
             self.check_mesh([[3, 1], [0, 2]], ("old", "torch"))
@@ -108,7 +122,7 @@ class ShardedTest(testing.MultiProcessTestCase):
             self.assertIs(device_mesh.get_group("ab"), flat.get_group())
             # Torch now gathers over the flattened group.
             self.check_round_trip(mesh, P(("a", "b")))
-            self.assertEqual(copy.deepcopy(device_mesh)["ab"], flat)
+            self.assertIs(copy.deepcopy(device_mesh).get_group("ab"), flat.get_group())
             self.assertNotIn(b"jtcoll._", pickle.dumps(device_mesh))
 
     def test_a_mesh_of_some_ranks_needs_only_those(self):
@@ -169,12 +183,26 @@ class ShardedTest(testing.MultiProcessTestCase):
         dtensor = to_torch(product)
         self.assertEqual(dtensor.placements, (Shard(0), Partial()))
         np.testing.assert_array_equal(dtensor.full_tensor(), VALUES @ VALUES.T)
-        self.assertEqual(to_jax(dtensor).sharding, unreduced)
+        back = to_jax(dtensor, copy=False)
+        self.assertEqual(back.sharding, unreduced)
+        self.assertEqual(to_torch(back).to_local().data_ptr(), dtensor.to_local().data_ptr())
 
         local = torch.full((4,), dist.get_rank() + 1.0)
         array = to_jax(DTensor.from_local(local, init_device_mesh("cpu", (4,)), [Partial()]))
         total = jax.sharding.reshard(array, NamedSharding(array.sharding.mesh, P()))
         np.testing.assert_array_equal(total, [10] * 4)
+
+    def test_a_partial_maximum_is_not_taken_for_a_sum(self):
+        if not hasattr(P(), "unreduced_kind"):
+            self.skipTest("This JAX has only partial sums.")
+        mesh = jax_mesh([0, 1, 2, 3], ("x",), AxisType.Explicit)
+        kinds = type(P(unreduced={"x"}).unreduced_kind)
+        spec = P(unreduced={"x"}, unreduced_kind=kinds.max)
+        sharding = NamedSharding(mesh, spec)
+        own = np.full((1,) * compat_unreduced.extra_dims(sharding), dist.get_rank(), np.float32)
+        shard = jax.device_put(own, mesh.local_devices[0])
+        array = compat_unreduced.assemble((), own.dtype, sharding, [shard])
+        self.assertEqual(to_torch(array).full_tensor().item(), 3)
 
     def test_torchs_own_dtensors_keep_their_values_and_mesh(self):
         mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("rows", "columns"))
@@ -218,6 +246,13 @@ class ShardedTest(testing.MultiProcessTestCase):
         self.assert_holds(array, VALUES)
         self.assert_holds(copied, VALUES)
 
+    def test_a_symmetric_tensor_is_shared_and_stays_symmetric(self):
+        tensor = symmetric_empty((4,), torch.float32).fill_(dist.get_rank())
+        self.assertEqual(address(to_jax(tensor, copy=False)), tensor.data_ptr())
+        barrier()
+        self.assertEqual(peer_view(tensor, 2).tolist(), [2] * 4)
+        barrier()
+
     def test_the_dtensor_outlives_a_deleted_array(self):
         for spec in (P(), P("x")):
             array = sharded(jax_mesh(IN_ORDER), spec)
@@ -237,8 +272,8 @@ class ShardedTest(testing.MultiProcessTestCase):
 
         for dtensor, message in (
             (distribute_tensor(torch.ones(5), mesh, [Shard(0)]), "5 elements in 4 shards.*Pad"),
-            (placed(Partial("max")), "no placement like.*max.*Redistribute"),
-            (placed(Partial("avg")), "no placement like.*avg.*Redistribute"),
+            (placed(Partial("max")), "max.*neither a shard nor a plain sum.*Redistribute"),
+            (placed(Partial("avg")), "avg.*neither a shard nor a plain sum.*Redistribute"),
             (placed(compat.shard(0, 2)), "interleaves.*Redistribute"),
             (placed(Shard(0), shape=(4,), stride=(1,)), r"has shape \(8,\), but even shards"),
             (placed(Shard(0), torch.ones(2, requires_grad=True)), "requires grad"),

@@ -294,9 +294,10 @@ class RefusalTest(parameterized.TestCase):
         with self.assertRaisesRegex(TypeError, "tracer.*outside jit"):
             transform(to_torch)(jnp.ones(2))
 
-    def test_a_tensor_inside_a_torch_transform_is_refused(self):
+    @parameterized.parameters(torch.vmap, torch.func.functionalize)
+    def test_a_tensor_inside_a_torch_transform_is_refused(self, transform):
         with self.assertRaisesRegex(ValueError, "outside the transform"):
-            torch.vmap(to_jax)(grid(2, 16))
+            transform(to_jax)(grid(2, 16))
 
     @parameterized.parameters(to_jax, to_torch)
     def test_copy_must_be_none_or_a_bool(self, convert):
