@@ -288,10 +288,13 @@ bool Mailbox::write_cells(Transfer& transfer, std::bitset<kMaxRanks>& full) {
 void Mailbox::end_hopeless(bool look_for_deaths) {
   const Roster& roster = group_.roster();
   std::bitset<kMaxRanks> gone;
-  int dead = -1, last_gone = -1;
+  int dead = -1, left = -1;
   for (int peer = 0; peer < group_.size(); ++peer) {
-    if (look_for_deaths && roster.has_died(peer)) dead = peer;
-    if (dead == peer || roster.has_left(peer)) gone.set(last_gone = peer);
+    if (roster.has_left(peer)) gone.set(left = peer);
+  }
+  // A death comes before a rank that has left, which may have left because of it.
+  for (int peer = 0; (look_for_deaths || left >= 0) && peer < group_.size(); ++peer) {
+    if (roster.has_died(peer)) gone.set(dead = peer);
   }
   Inbox& own = inbox(group_.rank());
   const uint64_t claimed = own.claimed();
@@ -308,7 +311,8 @@ void Mailbox::end_hopeless(bool look_for_deaths) {
     refusal = error;
   }
   // Any source is hopeless once a rank has died, or all the others have left.
-  const int lost_to_any = static_cast<int>(gone.count()) == group_.size() - 1 ? last_gone : dead;
+  const bool alone = static_cast<int>(gone.count()) == group_.size() - 1;
+  const int lost_to_any = dead < 0 && alone ? left : dead;
   for (auto next = pending_.begin(); next != pending_.end();) {
     Transfer& transfer = **next++;
     const int lost = transfer.peer_ == kAnySource ? lost_to_any : transfer.peer_;

@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import random
 import threading
 import time
 import weakref
@@ -46,6 +47,31 @@ class Asynchrony:
             work.wait()
         expected = [100.0 * i * self.size + sum(range(self.size)) for i in range(300)]
         self.assertEqual(torch.cat(xs).tolist(), expected)
+
+    def test_a_seeded_mix_of_calls_waited_for_in_any_way_and_order(self):
+        shared, own, pending = random.Random(0), random.Random(self.rank), []
+        before, after = (self.rank - 1) % self.size, (self.rank + 1) % self.size
+        ways = [
+            lambda work: work.wait(),
+            lambda work: work.wait(PATIENCE),
+            lambda work: work.get_future().then(lambda future: future.value()).wait(),
+            lambda work: work.is_completed() or work.wait(),
+        ]
+        for step in range(300):
+            n, kind = shared.choice([1, 100, 9000, 140_000]), shared.randrange(3)
+            x, y = torch.full((n,), step + self.rank), torch.zeros(n, dtype=torch.int64)
+            if kind == 0:
+                pending.append((self.pg.allreduce(x, dist.ReduceOp.MAX), x, step + self.size - 1))
+            elif kind == 1:
+                sent, received = ([n * (r == p) for r in range(self.size)] for p in (after, before))
+                pending.append((self.pg.alltoall_base(y, x, received, sent), y, step + before))
+            else:
+                pending.append((self.pg.send([x], after, step % 2), x, step + self.rank))
+                pending.append((self.pg.recv([y], before, step % 2), y, step + before))
+            while pending and (own.random() < 0.4 or step == 299):
+                work, result, expected = pending.pop(own.randrange(len(pending)))
+                own.choice(ways)(work)
+                self.assertEqual([each.item() for each in result.aminmax()], [expected] * 2)
 
     def test_a_timed_wait_names_who_is_missing_and_the_call_goes_on(self):
         x = torch.ones(1)

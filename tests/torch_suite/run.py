@@ -44,7 +44,7 @@ DEMANDS_GLOO = dict.fromkeys(
     "monitored_barrier is gloo's own, and Torch refuses it for a backend of any other name",
 )
 # Skipped for gloo, which lacks the feature, and run here.
-BEYOND_GLOO = re.compile("Only MPI supports|Only NCCL backend supports")
+BEYOND_GLOO = re.compile("Only MPI supports")
 NEEDS_GPU = re.compile("CUDA|accelerator")
 LARGE_WORLD = 8
 
