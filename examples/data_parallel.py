@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 import jtcoll
 
 SAMPLES, BATCH, EPOCHS = 960, 48, 5
-CLASSES, WIDTH = 3, 64
+CLASSES, WIDTH, RATE = 3, 64, 0.3
 
 
 class Spirals(Dataset):
@@ -50,7 +50,7 @@ def cross_entropy(params, points, labels):
 def train_step(params, points, labels):
     own = jax.value_and_grad(cross_entropy)(params, points, labels)
     loss, grads = jtcoll.all_reduce(own, "mean")  # The whole pytree is one exchange.
-    return jax.tree.map(lambda p, g: p - 0.3 * g, params, grads), loss
+    return jax.tree.map(lambda p, g: p - RATE * g, params, grads), loss
 
 
 def main():

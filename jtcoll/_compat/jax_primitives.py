@@ -137,4 +137,4 @@ def supervise_runs(effect: Any, supervise: Callable[[Run], Any]) -> None:
         return supervise(Run(program, effect, lambda: execute(program, *arguments)))
 
     dispatch.RuntimeTokenSet.get_token_input = token  # type: ignore[method-assign, assignment]
-    pxla.ExecuteReplicated.__call__ = call  # type: ignore[method-assign, assignment]
+    pxla.ExecuteReplicated.__call__ = call  # type: ignore[method-assign]

@@ -24,7 +24,7 @@ def never_hoist(effect: Any) -> None:
             return jaxpr, consts, [False] * residuals, []
         return hoist(jaxpr, consts, residuals, *rest)
 
-    loops._scan_known_hoisting = hoist_unless_effectful  # type: ignore[assignment]
+    loops._scan_known_hoisting = hoist_unless_effectful
 
     # The rule for a scan under `checkpoint` hoists in line. This copy of it finds nothing to hoist.
     rules = partial_eval.partial_eval_jaxpr_custom_rules

@@ -24,6 +24,7 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     if paths != [""] and paths != [f"[{i}]" for i in range(len(paths))]:
         call = table.tagged(call, "\n".join([f"x{path}" for path in paths]))
 
+    results: Sequence[Any]
     if _is_for_jax(call, leaves, paths):
         from jtcoll._ops import jax_rules
 

@@ -14,7 +14,7 @@ from jtcoll._engines.protocol import Call, Collective, Op
 from jtcoll._ops import jax_runtime, jax_varying, table
 from jtcoll._ops.targets import Target
 
-_LOCAL_REDUCTIONS = {Op.MIN: jnp.min, Op.MAX: jnp.max, Op.PROD: jnp.prod}
+_LOCAL_REDUCTIONS: dict[Op, Any] = {Op.MIN: jnp.min, Op.MAX: jnp.max, Op.PROD: jnp.prod}
 
 collective_p = Primitive("jtcoll")
 collective_p.multiple_results = True

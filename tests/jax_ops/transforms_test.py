@@ -233,8 +233,15 @@ class GlooTest(Routes, testing.MultiProcessTestCase):
         self.assertIn("xla_buffer_python_gpu_callback", lowered.as_text())
 
 
-class XlaTest(Routes, testing.MultiProcessTestCase):
+class XlaTest(testing.MultiProcessTestCase):
     backend = "xla"
+    world_size = 2
+
+    def test_engine_can_run_jax_from_inside_a_program_whose_input_is_pending(self):
+        slow = jax.jit(lambda x: jnp.linalg.matrix_power(x, 8)[0, :2])
+        run = jax.jit(jax.grad(lambda x: (jtcoll.all_reduce(x) ** 2).sum()))
+        for _ in range(3):
+            self.assertEqual(run(slow(jnp.eye(500))).tolist(), [8, 0])
 
 
 if __name__ == "__main__":

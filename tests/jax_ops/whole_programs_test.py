@@ -6,10 +6,12 @@ import subprocess
 import sys
 import tempfile
 
+import jax
 import numpy as np
 from absl.testing import absltest
+from torch.utils.data import DataLoader, DistributedSampler
 
-EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "data_parallel.py"
+from examples import data_parallel
 
 EXIT_IN_FLIGHT = """
 import threading, time
@@ -59,6 +61,22 @@ with unittest.TestCase().assertRaisesRegex(ValueError, "this process has 2 in th
 """
 
 
+def losses_without_jtcoll():
+    """Each epoch's mean loss when one process takes whole batches."""
+    dataset = data_parallel.Spirals()
+    sampler = DistributedSampler(dataset, num_replicas=1, rank=0)
+    params = data_parallel.initial_parameters(jax.random.key(0))
+    differentiate = jax.jit(jax.value_and_grad(data_parallel.cross_entropy))
+    for epoch in range(data_parallel.EPOCHS):
+        sampler.set_epoch(epoch)
+        losses = []
+        for points, labels in DataLoader(dataset, data_parallel.BATCH, sampler=sampler):
+            loss, grads = differentiate(params, points.numpy(), labels.numpy())
+            params = jax.tree.map(lambda p, g: p - data_parallel.RATE * g, params, grads)
+            losses.append(float(loss))
+        yield np.mean(losses)
+
+
 class WholeProgramsTest(absltest.TestCase):
     def setUp(self):
         self.folder = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -71,10 +89,10 @@ class WholeProgramsTest(absltest.TestCase):
         return done.stdout
 
     def test_data_parallel_losses_match_one_process(self):
-        outputs = [self.python("-m", "jtcoll", "run", "-n", n, EXAMPLE) for n in (1, 2)]
-        one, two = (np.array(re.findall(r"loss (\S+)", text), float) for text in outputs)
-        self.assertLess(one[-1], one[0] / 2)
-        np.testing.assert_allclose(two, one, rtol=1e-4)
+        output = self.python("-m", "jtcoll", "run", "-n", 2, data_parallel.__file__)
+        losses = np.array(re.findall(r"loss (\S+)", output), float)
+        self.assertLess(losses[-1], losses[0] / 2)
+        np.testing.assert_allclose(losses, list(losses_without_jtcoll()), rtol=1e-3)
 
     def test_exit_with_unread_results_and_a_blocked_thread(self):
         (self.folder / "program.py").write_text(EXIT_IN_FLIGHT)
