@@ -61,14 +61,14 @@ REDUCTIONS = {name: tuple(map(Op, ops)) for name, ops in cpu.reductions().items(
 
 _OPS_BY_NAME = {op.name.lower(): op for op in Op}
 _TORCH_OPS = {
-    dist.ReduceOp.SUM: Op.SUM,
-    dist.ReduceOp.AVG: Op.MEAN,
-    dist.ReduceOp.PRODUCT: Op.PROD,
-    dist.ReduceOp.MIN: Op.MIN,
-    dist.ReduceOp.MAX: Op.MAX,
-    dist.ReduceOp.BAND: Op.AND,
-    dist.ReduceOp.BOR: Op.OR,
-    dist.ReduceOp.BXOR: Op.XOR,
+    "SUM": Op.SUM,
+    "AVG": Op.MEAN,
+    "PRODUCT": Op.PROD,
+    "MIN": Op.MIN,
+    "MAX": Op.MAX,
+    "BAND": Op.AND,
+    "BOR": Op.OR,
+    "BXOR": Op.XOR,
 }
 _MAX_DIMS = 64
 
@@ -98,7 +98,9 @@ def read_op(op: Any) -> Op:
     if isinstance(op, str):
         found = _OPS_BY_NAME.get(op)
     elif isinstance(op, dist.ReduceOp.RedOpType | dist.ReduceOp):
-        found = _TORCH_OPS.get(getattr(op, "op", op))  # type: ignore[arg-type]
+        # By name, as torch.compile would not notice a different op that was compared by identity.
+        kind: Any = op if isinstance(op, dist.ReduceOp.RedOpType) else op.op
+        found = _TORCH_OPS.get(kind.name)
     else:
         raise TypeError(f"op must be a name such as 'sum', or a ReduceOp, got {op!r}.")
     if found is None:

@@ -80,6 +80,11 @@ class CompileTest(testing.MultiProcessTestCase):
         with self.assertRaisesRegex(jtcoll.JtcollError, "closed"):
             program(self.x, 2, backwards)
 
+    def test_follows_its_op(self):
+        program = compile_quickly(lambda x, op: jtcoll.all_reduce(x, op))
+        assert_close(program(self.x, dist.ReduceOp.MAX), self.stack.amax(0))
+        assert_close(program(self.x, dist.ReduceOp.MIN), self.stack.amin(0))
+
     def test_dynamic_shapes_compile_once(self):
         program = compile_quickly(lambda x: jtcoll.all_gather(x) + 1, dynamic=True)
         program(torch.zeros(2))
