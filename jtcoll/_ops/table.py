@@ -99,7 +99,7 @@ def read_op(op: Any) -> Op:
         found = _OPS_BY_NAME.get(op)
     elif isinstance(op, dist.ReduceOp.RedOpType | dist.ReduceOp):
         # By name, as torch.compile would not notice a different op that was compared by identity.
-        kind: Any = op if isinstance(op, dist.ReduceOp.RedOpType) else op.op
+        kind = op if isinstance(op, dist.ReduceOp.RedOpType) else op.op  # type: ignore[attr-defined]
         found = _TORCH_OPS.get(kind.name)
     else:
         raise TypeError(f"op must be a name such as 'sum', or a ReduceOp, got {op!r}.")
