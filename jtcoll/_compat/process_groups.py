@@ -4,7 +4,10 @@ new_group names a group from a count of earlier ones, so ranks that were in diff
 disagree on the name and hang. Before Torch 2.13 it also sorts the ranks.
 """
 
+import ctypes
 import datetime
+import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +16,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 _LONGEST = datetime.timedelta(days=24)  # Gloo passes milliseconds as a 32-bit int.
+
+_owners: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:
@@ -117,3 +122,19 @@ def reduce_scatter(
     options.reduceOp = dist.ReduceOp(op)
     work: dist.Work = backend._reduce_scatter_base(out, x, options)
     return work
+
+
+def leak_in_forked_children(owner: object) -> None:
+    """Keeps a forked child from destroying the owner of a backend.
+
+    A backend's destructor awaits threads that the child lacks. Gloo's edits the parent's epoll set.
+    """
+    _owners.add(owner)
+
+
+def _leak_owners() -> None:
+    for owner in _owners:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+
+
+os.register_at_fork(after_in_child=_leak_owners)

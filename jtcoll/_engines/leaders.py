@@ -47,6 +47,7 @@ class Leader:
         self._own = next(i for i, host in enumerate(hosts) if rank in host)
         self._size = sum(map(len, hosts))
         self._unchecked: int | None = None
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def begin(self, signature: int) -> None:
         """The call's first exchange compares this with the other hosts'."""
@@ -180,7 +181,7 @@ class Leader:
     def _swap(
         self, parts: Sequence[torch.Tensor], expected: Sequence[_Expected]
     ) -> list[torch.Tensor]:
-        """Sends each host its part, and returns each host's part for this one."""
+        """Sends each host its part, and returns each host's for this one, valid until the next."""
         messages = None
         if self._unchecked is not None:
             signature, self._unchecked = self._unchecked, None
@@ -189,7 +190,7 @@ class Leader:
             else:
                 self._open(signature, _DATA_FOLLOWS, [])
         if messages is None:
-            messages = self._send(b"", parts, [each.nbytes for each in expected])
+            messages = self._send_in_bulk(parts, [each.nbytes for each in expected])
         return [
             parts[i] if i == self._own else _typed(messages[i], expected[i])
             for i in range(len(self._hosts))
@@ -203,7 +204,7 @@ class Leader:
         Gloo aborts the process on a message longer than expected, but takes a shorter one.
         """
         header = np.array([signature, state], np.uint64).tobytes()
-        messages = self._send(header, parts, [SMALL_BYTES] * len(self._hosts))
+        messages = self._send_small(header, parts)
         headers = [(signature, state)] + [
             tuple(message.numpy()[:_HEADER_BYTES].view(np.uint64).tolist())
             for i, message in enumerate(messages)
@@ -214,26 +215,18 @@ class Leader:
             raise HostsDisagree
         return [m[_HEADER_BYTES:] for m in messages] if states == {_DATA_IS_HERE} else None
 
-    def _send(
-        self, header: bytes, parts: Sequence[torch.Tensor], room: Sequence[int]
-    ) -> list[torch.Tensor]:
+    def _send_small(self, header: bytes, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """Puts `header` before each part. With no parts, sends the header alone."""
-
-        def lengths(payloads: Sequence[int]) -> list[int]:
-            padded = [len(header) + -(-n // _ALIGNMENT) * _ALIGNMENT for n in payloads]
-            padded[self._own] = 0
-            return padded
-
-        sent = lengths([part.nbytes for part in parts] or [0] * len(room))
-        received = lengths(room)
-        outbound, inbound = (
-            torch.empty(sum(each), dtype=torch.uint8, device="cpu") for each in (sent, received)
-        )
+        hosts = len(self._hosts)
+        sent = [len(header) + _aligned(part.nbytes) for part in parts] or [len(header)] * hosts
+        received = [len(header) + SMALL_BYTES] * hosts
+        sent[self._own] = received[self._own] = 0
+        outbound = torch.zeros(sum(sent), dtype=torch.uint8, device="cpu")
+        inbound = self._inbox(sum(received))
         raw = outbound.numpy().data
         for i, end in enumerate(itertools.accumulate(sent)):
             if not sent[i]:
                 continue
-            raw[end - _ALIGNMENT : end] = bytes(_ALIGNMENT)  # Keeps old heap out of the padding.
             at = end - sent[i] + len(header)
             raw[at - len(header) : at] = header
             if parts and parts[i].numel():
@@ -243,11 +236,30 @@ class Leader:
         )
         return list(inbound.split_with_sizes(received))
 
+    def _send_in_bulk(
+        self, parts: Sequence[torch.Tensor], room: Sequence[int]
+    ) -> list[torch.Tensor]:
+        lengths = [0 if i == self._own else _aligned(nbytes) for i, nbytes in enumerate(room)]
+        places = self._inbox(sum(lengths)).split_with_sizes(lengths)
+        received = [place[:nbytes] for place, nbytes in zip(places, room, strict=True)]
+        sent = [part if i == self._own else part.contiguous() for i, part in enumerate(parts)]
+        self._monitor.transfer(lambda: self._link.exchange(sent, received))
+        return received
+
+    def _inbox(self, nbytes: int) -> torch.Tensor:
+        if self._buffer.numel() < nbytes:
+            self._buffer = self._buffer.new_empty(nbytes)
+        return self._buffer[:nbytes]
+
 
 def _partial_dtype(dtype: torch.dtype, op: Op, host: Sequence[int]) -> torch.dtype:
     """A host's partial sum of narrow floats travels wide, so that the whole is rounded once."""
     rounds = len(host) > 1 and op in (Op.SUM, Op.MEAN, Op.PROD)
     return torch_reduce.accumulator(dtype) if rounds else dtype
+
+
+def _aligned(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
 def _typed(raw: torch.Tensor, like: _Expected) -> torch.Tensor:

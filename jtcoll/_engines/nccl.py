@@ -60,6 +60,7 @@ class StreamOrderedEngine:
     ) -> None:
         self._membership, self._monitor, self._backend = membership, monitor, backend
         self._rank, self._size = membership.rank, membership.size
+        process_groups.leak_in_forked_children(self)
         asks = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._compares_calls = any(membership.exchange(b"yes" * asks, "start NCCL"))
         self._wire = TorchWire(

@@ -20,23 +20,40 @@ Reduce = Callable[[torch.Tensor, Sequence[torch.Tensor], Op], None]
 
 
 class Wire(Protocol):
-    """Moves rows of bytes among all ranks. Every tensor is contiguous, uint8 and of two axes."""
+    """Moves rows of bytes among all ranks. Tensors are contiguous, 2-d, uint8 and disjoint."""
 
-    def all_gather(self, row: torch.Tensor) -> torch.Tensor:
-        """Returns each rank's row."""
+    def all_gather(self, row: torch.Tensor, out: torch.Tensor) -> None:
+        """Writes each rank's row."""
 
-    def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
-        """Returns each rank's row for this one."""
+    def all_to_all(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        """Writes each rank's row for this one."""
 
-    def broadcast(self, row: torch.Tensor, root: int) -> torch.Tensor:
-        """Returns the root's row. It may overwrite `row`."""
+    def broadcast(self, row: torch.Tensor, root: int) -> None:
+        """Overwrites the row with the root's."""
 
-    def permute(self, row: torch.Tensor, sources: Sequence[int]) -> torch.Tensor:
-        """Returns the row of this rank's source, or zeros."""
+    def permute(self, row: torch.Tensor, sources: Sequence[int], out: torch.Tensor) -> None:
+        """Writes the row of this rank's source, or zeros."""
+
+
+class _Buffer:
+    """Memory for the steps of one call, of which the first is the largest.
+
+    No later call uses it, so a transfer that was given up has nothing of value to overwrite.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._bytes: torch.Tensor | None = None
+
+    def rows(self, count: int, width: int) -> torch.Tensor:
+        if self._bytes is None:
+            self._bytes = torch.empty((count, width), dtype=torch.uint8, device=self._device)
+            return self._bytes
+        return self._bytes.view(-1)[: count * width].view(count, width)
 
 
 class Stager:
-    """No buffer exceeds `step_bytes`, give or take an element for each rank. Four can be alive."""
+    """A call takes two buffers of at most `step_bytes`, give or take an element for each rank."""
 
     def __init__(
         self,
@@ -59,49 +76,51 @@ class Stager:
         )
         one_row = two_shots or call.collective in (Collective.BROADCAST, Collective.PERMUTE)
         step = self._all_reduce_in_two_shots if two_shots else self._relay
+        outbox, inbox = _Buffer(self._device), _Buffer(self._device)
         for begin, end in stream.ranges(self._step_bytes // (1 if one_row else self._size)):
-            step(call, stream, begin, end)
+            step(call, stream, begin, end, outbox, inbox)
 
-    def _relay(self, call: Call, stream: Stream, begin: int, end: int) -> None:
-        splits = call.collective in SPLITS
-        rows = self._rows(self._size if splits else 1, stream.round_up(end - begin))
+    def _relay(
+        self, call: Call, stream: Stream, begin: int, end: int, outbox: _Buffer, inbox: _Buffer
+    ) -> None:
+        splits, width = call.collective in SPLITS, stream.round_up(end - begin)
+        sent = received = outbox.rows(self._size if splits else 1, width)
         if call.collective is not Collective.BROADCAST or call.root == self._rank:
-            stream.pack(begin, end, rows)
-            _clear_padding(rows, end - begin)
-        if splits:
-            rows = self._wire.all_to_all(rows)
-        elif call.collective is Collective.BROADCAST:
-            rows = self._wire.broadcast(rows, call.root)
+            stream.pack(begin, end, sent)
+            _clear_padding(sent, end - begin)
+        if call.collective is Collective.BROADCAST:
+            self._wire.broadcast(sent, call.root)
         elif call.collective is Collective.PERMUTE:
-            rows = self._wire.permute(rows, call.sources)
+            self._wire.permute(sent, call.sources, received := inbox.rows(1, width))
         else:
-            rows = self._wire.all_gather(rows)
+            exchange = self._wire.all_to_all if splits else self._wire.all_gather
+            exchange(sent, received := inbox.rows(self._size, width))
         if call.collective in REDUCES:
-            rows = self._combine(call.op, stream, begin, end, rows)
-        stream.unpack(begin, end, rows)
+            received = self._combine(call.op, stream, begin, end, received)
+        stream.unpack(begin, end, received)
 
-    def _all_reduce_in_two_shots(self, call: Call, stream: Stream, begin: int, end: int) -> None:
+    def _all_reduce_in_two_shots(
+        self, call: Call, stream: Stream, begin: int, end: int, outbox: _Buffer, inbox: _Buffer
+    ) -> None:
         share = stream.round_up(-(-(end - begin) // self._size))
-        row = self._rows(1, self._size * share)
+        shares, terms = outbox.rows(self._size, share), inbox.rows(self._size, share)
+        row = shares.view(1, -1)
         stream.pack(begin, end, row)
         _clear_padding(row, end - begin)
+        self._wire.all_to_all(shares, terms)
         own = min(begin + self._rank * share, end)
-        terms = self._wire.all_to_all(row.view(self._size, share))
         total = self._combine(call.op, stream, own, min(own + share, end), terms)
-        stream.unpack(begin, end, self._wire.all_gather(total).view(1, -1))
+        self._wire.all_gather(total, shares)
+        stream.unpack(begin, end, row)
 
     def _combine(
         self, op: Op, stream: Stream, begin: int, end: int, terms: torch.Tensor
     ) -> torch.Tensor:
-        total = self._rows(1, terms.shape[1])
+        """Reduces the rows into the first, and returns that."""
         for dtype, run in stream.runs(begin, end):
-            self._reduce(total[0, run].view(dtype), terms[:, run].view(dtype).unbind(), op)
-        _clear_padding(total, end - begin)
-        return total
-
-    def _rows(self, count: int, width: int) -> torch.Tensor:
-        # New each time, so that a transfer that was given up has nothing of value to overwrite.
-        return torch.empty((count, width), dtype=torch.uint8, device=self._device)
+            rows = terms[:, run].view(dtype).unbind()
+            self._reduce(rows[0], rows, op)
+        return terms[:1]
 
 
 class CheckedEngine:

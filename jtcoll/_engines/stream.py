@@ -116,16 +116,16 @@ class Stream:
         width = max(most // self.unit, 1) * self.unit
         return ((at, min(at + width, self.nbytes)) for at in range(0, self.nbytes, width))
 
-    def pack(self, begin: int, end: int, rows: torch.Tensor, blocks: slice = slice(None)) -> None:
+    def pack(self, begin: int, end: int, rows: torch.Tensor) -> None:
         """Copies a range of each source block to the start of a row of bytes."""
         for leaf, low, high in self._pieces(begin, end):
-            for view, staged in _pair_up(leaf.source[blocks], low, high, rows, begin):
+            for view, staged in _pair_up(leaf.source, low, high, rows, begin):
                 staged.copy_(view)
 
-    def unpack(self, begin: int, end: int, rows: torch.Tensor, blocks: slice = slice(None)) -> None:
-        """Copies the start of each row of bytes to a range of a target block."""
+    def unpack(self, begin: int, end: int, rows: torch.Tensor) -> None:
+        """Copies the start of each row of bytes to a range of each target block."""
         for leaf, low, high in self._pieces(begin, end):
-            for view, staged in _pair_up(leaf.target[blocks], low, high, rows, begin):
+            for view, staged in _pair_up(leaf.target, low, high, rows, begin):
                 view.copy_(staged)
 
     def runs(self, begin: int, end: int) -> Iterator[tuple[torch.dtype, slice]]:

@@ -8,6 +8,7 @@ import concurrent.futures
 import functools
 import queue
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -32,17 +33,20 @@ _AXIS = "ranks"
 
 
 @functools.lru_cache(maxsize=256)
-def _program(mesh: Mesh, name: str, pairs: tuple[tuple[int, int], ...]) -> Callable[..., jax.Array]:
+def _program(mesh: Mesh, name: str, pairs: tuple[tuple[int, int], ...]) -> Callable[..., Any]:
     bodies: dict[str, Callable[[jax.Array], Any]] = {
         "all_gather": lambda x: lax.all_gather(x, _AXIS, tiled=True),
         "all_to_all": lambda x: lax.all_to_all(x, _AXIS, 0, 0, tiled=True),
         "sum": lambda x: lax.psum(x, _AXIS),
         "permute": lambda x: lax.ppermute(x, _AXIS, pairs),
     }
+
+    def body(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        # XLA runs a program of under 1,000 operations in its caller's thread, which then blocks.
+        return bodies[name](x), x[0, : _LEAST_BYTES // 4] + 1
+
     spec = PartitionSpec(_AXIS)
-    return jax.jit(
-        jax.shard_map(bodies[name], mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
-    )
+    return jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False))
 
 
 def padded_width(nbytes: int) -> int:
@@ -54,32 +58,34 @@ def padded_width(nbytes: int) -> int:
 class XlaWire:
     """Runs JAX in a thread of its own.
 
-    XLA's waits ignore Ctrl-C and the group's timeout. The thread also has none of the caller's JAX
-    context, such as a trace, a mesh or a transfer guard.
+    That thread has none of the caller's JAX context, such as a trace, a mesh or a transfer guard.
+    It also spares the caller any wait in XLA, which would ignore Ctrl-C and the group's timeout.
     """
 
     def __init__(self, monitor: Monitor, devices: Sequence[Any], rank: int) -> None:
         self._monitor, self._rank, self._device = monitor, rank, devices[rank]
         self._mesh = Mesh(np.array(devices), (_AXIS,))
         self._sharding = NamedSharding(self._mesh, PartitionSpec(_AXIS))
+        self._closed = False
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, name="jtcoll-xla", daemon=True).start()
 
-    def all_gather(self, row: torch.Tensor) -> torch.Tensor:
-        return self._run("all_gather", row)
+    def all_gather(self, row: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(self._run("all_gather", row))
 
-    def all_to_all(self, rows: torch.Tensor) -> torch.Tensor:
-        return self._run("all_to_all", rows)
+    def all_to_all(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        out.copy_(self._run("all_to_all", rows))
 
-    def broadcast(self, row: torch.Tensor, root: int) -> torch.Tensor:
-        # JAX has no broadcast that runs on a CPU. Adding zeros to an integer keeps its bits.
-        return self._run("sum", row if root == self._rank else row.zero_())
+    def broadcast(self, row: torch.Tensor, root: int) -> None:
+        # Adding zeros to an integer keeps its bits, and one program then serves every root.
+        row.copy_(self._run("sum", row if root == self._rank else row.zero_()))
 
-    def permute(self, row: torch.Tensor, sources: Sequence[int]) -> torch.Tensor:
+    def permute(self, row: torch.Tensor, sources: Sequence[int], out: torch.Tensor) -> None:
         pairs = tuple((source, target) for target, source in enumerate(sources) if source >= 0)
-        return self._run("permute", row, pairs)
+        out.copy_(self._run("permute", row, pairs))
 
     def close(self) -> None:
+        self._closed = True
         self._tasks.put(None)
 
     def _serve(self) -> None:
@@ -91,8 +97,7 @@ class XlaWire:
         self, name: str, rows: torch.Tensor, pairs: tuple[tuple[int, int], ...] = ()
     ) -> torch.Tensor:
         count, width = rows.shape
-        if (padding := padded_width(width) - width) > 0:
-            rows = torch.nn.functional.pad(rows, (0, padding))
+        rows = torch.nn.functional.pad(rows, (0, padded_width(width) - width))  # A copy, for JAX.
         own = local.tensor_to_array(rows.view(torch.int32), None, self._device)
         outcome: concurrent.futures.Future[jax.Array] = concurrent.futures.Future()
 
@@ -100,8 +105,14 @@ class XlaWire:
             try:
                 shape = (self._mesh.size * count, own.shape[1])
                 whole = jax.make_array_from_single_device_arrays(shape, self._sharding, [own])
-                result = _program(self._mesh, name, pairs)(whole)
-                outcome.set_result(result.addressable_data(0).block_until_ready())
+                result = _program(self._mesh, name, pairs)(whole)[0].addressable_data(0)
+                # A thread that woke inside XLA while Python was exiting would abort the process.
+                begun = time.monotonic()
+                while not result.is_ready():
+                    if self._closed:
+                        raise JtcollError("This group is closed.")
+                    time.sleep(min((time.monotonic() - begun) / 16, 0.01))
+                outcome.set_result(result.block_until_ready())
             except Exception as error:
                 outcome.set_exception(error)
 
@@ -117,7 +128,7 @@ class XlaWire:
         self._tasks.put(task)
         self._monitor.wait(poll)
         words = local.array_to_tensor(outcome.result(), self._device, None)
-        return words.view(torch.uint8)[:, :width].contiguous()
+        return words.view(torch.uint8)[:, :width]
 
 
 class XlaEngine(CheckedEngine):
