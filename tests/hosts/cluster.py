@@ -1,6 +1,6 @@
 """Hosts made of network and mount namespaces, on a bridge that has a namespace of its own.
 
-Nothing here touches the machine's own network. The hosts share one name, which resolves to loopback.
+Nothing touches the machine's own network. The hosts share one name, which resolves to loopback.
 """
 
 import contextlib
@@ -29,8 +29,10 @@ def obstacle():
 
 
 class Cluster(contextlib.AbstractContextManager):
-    """Attributes:
-    pids: For each host, a process that holds its namespaces until this one ends.
+    """Hosts that can reach each other and nothing else.
+
+    Attributes:
+        pids: For each host, a process that holds its namespaces until this one ends.
     """
 
     def __init__(self, count):

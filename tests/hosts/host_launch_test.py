@@ -1,0 +1,77 @@
+"""A JAX job on two hosts whose name resolves to loopback, with no interface named."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+
+from absl.testing import absltest
+
+from tests.faults.jobs import PATIENCE
+from tests.hosts import cluster
+
+_PROGRAM = """
+import sys
+
+import jtcoll
+
+
+def main(*_):
+    import jax, torch, torch.distributed as dist
+
+    group = jtcoll.init_from_jax()
+    x = torch.tensor([group.rank + 1.0])
+    eager = jtcoll.all_reduce(x)
+    jitted = jax.jit(jtcoll.all_reduce)(jtcoll.to_jax(x, copy=True))
+    dist.all_reduce(x)
+    print("result", group.rank, group.local_rank, eager.item(), jitted.item(), x.item())
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        main()
+    else:
+        node, address, port = sys.argv[1:]
+        jtcoll.spawn(
+            main, nproc_per_node=2, nnodes=2, node_rank=int(node), master_addr=address,
+            master_port=int(port),
+        )
+"""
+_PORT = "29500"  # Free, since the hosts are new.
+
+
+class HostLaunchTest(absltest.TestCase):
+    def test_jtcoll_run_on_one_host_and_spawn_on_the_other(self):
+        if reason := cluster.obstacle():
+            self.skipTest(reason)
+        hosts = self.enter_context(cluster.Cluster(2))
+        folder = self.enter_context(tempfile.TemporaryDirectory())
+        script = os.path.join(folder, "program.py")
+        with open(script, "w") as file:
+            file.write(_PROGRAM)
+        run = ["-m", "jtcoll", "run", "-n", "2", "--nnodes", "2", "--node-rank", "0"]
+        # The first host knows itself by name, and so as loopback.
+        run += ["--master-addr", socket.gethostname(), "--master-port", _PORT, script]
+        commands = run, [script, "1", hosts.address(0), _PORT]
+        environment = {key: value for key, value in os.environ.items() if "IFNAME" not in key}
+        nodes = []
+        for host, command in enumerate(commands):
+            node = subprocess.Popen(
+                [*hosts.command(host), sys.executable, *command],
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                env=environment,
+                text=True,
+            )
+            nodes.append(self.enter_context(node))
+            self.addCleanup(node.kill)
+        for host, node in enumerate(nodes):
+            output, _ = node.communicate(timeout=PATIENCE)
+            self.assertEqual(node.returncode, 0, output)
+            for local_rank in range(2):
+                self.assertIn(f"result {2 * host + local_rank} {local_rank} 10.0 10.0 10.0", output)
+
+
+if __name__ == "__main__":
+    absltest.main()
