@@ -16,7 +16,29 @@ from jtcoll._membership import Membership
 from jtcoll._native import cpu
 
 STEP_BYTES = 4 << 20
+_BULK_FROM_BYTES = 8 << 10
 _CPU = torch.device("cpu")
+
+
+class _GlooWire(TorchWire):
+    """Sends long rows itself. Gloo's all-gather allocates, which fragments the heap."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        super().__init__(lambda: monitor.link.backend, monitor.transfer, monitor.rank, monitor.size)
+        self._link = monitor.link
+
+    def all_gather(self, row: torch.Tensor, out: torch.Tensor) -> None:
+        if row.shape[1] < _BULK_FROM_BYTES:
+            super().all_gather(row, out)
+        else:
+            self.all_to_all(row.expand(self._size, -1), out)
+
+    def all_to_all(self, rows: torch.Tensor, out: torch.Tensor) -> None:
+        if rows.shape[1] < _BULK_FROM_BYTES:
+            super().all_to_all(rows, out)
+        else:
+            out[self._rank].copy_(rows[self._rank])
+            self._transfer(lambda: self._link.exchange(rows.unbind(), out.unbind()))
 
 
 def create(membership: Membership, backend: str, device: torch.device) -> Engine:
@@ -26,7 +48,7 @@ def create(membership: Membership, backend: str, device: torch.device) -> Engine
     rank, size = membership.rank, membership.size
     monitor = Monitor(membership, backend)
     if backend == "gloo":
-        wire = TorchWire(lambda: monitor.link.backend, monitor.transfer, rank, size)
+        wire: TorchWire = _GlooWire(monitor)
     else:
         connected = _connect(membership, backend, monitor.store)
         wire = TorchWire(lambda: connected, monitor.transfer_by_polling, rank, size)

@@ -91,7 +91,17 @@ def _in_place(leaf: Leaf, rank: int) -> bool:
         (v.data_ptr(), [step for step in zip(v.shape, v.stride(), strict=True) if step[0] > 1])
         for v in views
     )
-    return first == second
+    return first == second and not _may_repeat_elements(leaf.source)
+
+
+def _may_repeat_elements(view: torch.Tensor) -> bool:
+    """As after expand() or unfold(), where writing one block could change another."""
+    reach = 0
+    for stride, length in sorted(zip(view.stride(), view.shape, strict=True)):
+        if length > 1 and stride <= reach:
+            return True
+        reach += stride * (length - 1)
+    return False
 
 
 class Stream:

@@ -71,7 +71,7 @@ class GlooFaultsTest(suite.Faults, absltest.TestCase):
 
     def test_extra_memory_does_not_grow_with_the_message(self):
         for extra, extremes in self.start(_measures_extra_memory, 2).results():
-            self.assertLess(extra, 12 * c10d.STEP_BYTES)
+            self.assertLess(extra, 8 * c10d.STEP_BYTES)
             self.assertEqual(extremes, (2, 2))
 
     def test_closing_frees_threads_and_sockets(self):
