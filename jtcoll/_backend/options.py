@@ -36,11 +36,20 @@ def read(
         given = dict(zip(names, args, strict=False), **kwargs)
         op, root, timeout = given.get("op"), given.get("root", 0), given.get("timeout")
     return Options(
-        Op.SUM if op is None else table.read_op(op),
+        Op.SUM if op is None else _read_op(op),
         _arguments.rank("The root", root, size),
         seconds_or_none(timeout),
         blocking,
     )
+
+
+def _read_op(op: Any) -> Op:
+    try:
+        return table.read_op(op)
+    except ValueError:
+        if op != dist.ReduceOp.PREMUL_SUM:
+            raise
+    raise ValueError('"jtcoll" has no ReduceOp.PREMUL_SUM. Scale the tensor, and use ReduceOp.SUM.')
 
 
 def seconds_or_none(timeout: datetime.timedelta | float | None) -> float | None:

@@ -226,9 +226,11 @@ class Collectives(parameterized.TestCase):
     @BOTH_WAYS
     def test_bad_arguments_raise_in_the_call(self, async_op):
         x, odd = torch.ones(4), torch.ones(self.size + 1)
+        premultiplied = dist._make_nccl_premul_sum(2.0)
         repeated = [torch.zeros(1).expand(4)] * self.size
         for error, text, function, *args in [
             (TypeError, "'and' of torch.float32", dist.all_reduce, x, dist.ReduceOp.BAND),
+            (ValueError, "no ReduceOp.PREMUL_SUM", dist.all_reduce, x, premultiplied),
             (ValueError, "only CPU tensors", dist.all_reduce, torch.ones(1, device="meta")),
             (TypeError, "sparse", dist.broadcast, x.to_sparse(), 0),
             (ValueError, f"list of {self.size}", dist.all_gather, [x], x),
