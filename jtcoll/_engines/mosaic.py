@@ -2,8 +2,9 @@
 
 import contextlib
 import logging
+import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -20,8 +21,10 @@ from jtcoll.mosaic import _driver, _status, _team
 MOST_RANKS = 8
 # Two blocks are enough to race with each other, and more would only queue for the GIL.
 _INTERPRETED_BLOCKS = 2
+_WATCH_SECONDS = 0.1
 
-_on_gpus: weakref.WeakKeyDictionary[Membership, list["_OnGpu"]] = weakref.WeakKeyDictionary()
+_on_gpus: weakref.WeakKeyDictionary[Membership, list[weakref.ref["_OnGpu"]]]
+_on_gpus = weakref.WeakKeyDictionary()
 
 
 def create(membership: Membership, backend: str, device: torch.device) -> Engine:
@@ -51,8 +54,9 @@ class _OnCpu:
         mosaic_calls.check(call, inputs)
         if call.collective == Collective.BARRIER:
             # A barrier has no tensors to choose a device by, so it covers them all.
-            for engine in _on_gpus.get(self._membership, ()):
-                engine.finish()
+            for reference in _on_gpus.get(self._membership, ()):
+                if (engine := reference()) is not None:
+                    engine.finish()
         try:
             mosaic_calls.run(self._team, call, inputs, outputs)
         except BaseException as error:
@@ -67,34 +71,61 @@ class _OnCpu:
 
 
 class _GroupStatus(_status.Status):
-    """A record whose first failure is the group's, and is never cleared."""
+    """A record whose first failure is the group's, and is never cleared.
+
+    A thread watches the group, because the caller may be blocked in Torch, behind a kernel that
+    waits for a rank that has died.
+    """
 
     def __init__(self, gpu: _driver.Gpu, membership: Membership) -> None:
         super().__init__(gpu)
         self._membership = membership
+        self._closed = threading.Event()
+        self._watcher = threading.Thread(target=self._watch, name="jtcoll-mosaic", daemon=True)
+        self._watcher.start()
+        _status.watched.append(self)
 
     def check(self) -> None:
         if self.failed:
-            self.stop()
-            self.unwatch()
-            # A peer that died, or an abort, is a better cause than the failed wait that followed.
-            self._membership.check_peers()
-            error = self.error()
-            _fail(self._membership, error)
-            raise error
+            self._unwatch()
+            raise self._fail_group()
 
-    def wait_for_stream(self, check_peers: Callable[[], None] | None = None) -> None:
+    def close(self) -> None:
+        """Leaves queued kernels to finish."""
+        self._closed.set()
+        if self._watcher is not threading.current_thread():  # The collector runs on any thread.
+            self._watcher.join()
+        self._unwatch()
+
+    def _watch(self) -> None:
+        while not self.failed and not self._closed.wait(_WATCH_SECONDS):
+            if self._fault() is not None:
+                self.stop()
+        if self.failed:
+            error = self._fail_group()
+            if self in _status.watched:  # Torch may be reading the incomplete results by now.
+                logging.getLogger("jtcoll").error("A collective on the GPU failed: %s", error)
+
+    def _fault(self) -> JtcollError | None:
+        """Returns the group's fault. Closing the group is not one."""
         try:
-            super().wait_for_stream(check_peers or self._membership.check_peers)
-        except JtcollError:
-            self.stop()
-            raise
+            self._membership.check_peers()
+        except JtcollError as fault:
+            with contextlib.suppress(JtcollError):
+                _ = self._membership.communicator
+                return fault
+        return None
 
-    def unwatch(self) -> bool:
-        """Returns whether it was still watched, which means that no failure has been raised."""
-        if watched := self in _status.watched:
+    def _fail_group(self) -> JtcollError:
+        self.stop()
+        # A peer that died, or an abort, is a better cause than the failed wait that followed.
+        error = self._fault() or self.error()
+        _fail(self._membership, error)
+        return error
+
+    def _unwatch(self) -> None:
+        with contextlib.suppress(ValueError):
             _status.watched.remove(self)
-        return watched
 
 
 class _OnGpu:
@@ -114,8 +145,8 @@ class _OnGpu:
         self._status = _GroupStatus(_driver.gpu(device.index), membership)
         self._team = _team.Team(plan, buffers, self._status)
         self._stream = torch.cuda.current_stream(device)
-        _status.watched.append(self._status)
-        _on_gpus.setdefault(membership, []).append(self)
+        self._close = weakref.finalize(self, self._status.close)
+        _on_gpus.setdefault(membership, []).append(weakref.ref(self))
 
     def run(
         self, call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
@@ -125,7 +156,6 @@ class _OnGpu:
             self._membership.agree(call, inputs)
         mosaic_calls.check(call, inputs)
         with self._giving_up_on_error():
-            self._membership.check_peers()
             self._follow_last_call()
             mosaic_calls.run(self._team, call, inputs, outputs)
 
@@ -142,9 +172,7 @@ class _OnGpu:
         self._status.stop()
 
     def close(self) -> None:
-        _on_gpus.pop(self._membership, None)
-        if self._status.unwatch() and self._status.failed:
-            logging.getLogger("jtcoll").error("%s", self._status.error())
+        self._close()
 
     def _follow_last_call(self) -> None:
         """The kernels share their mailboxes, so they run in order even across streams."""
@@ -160,7 +188,6 @@ class _OnGpu:
             yield
         except BaseException as error:
             self._status.stop()
-            self._status.unwatch()
             _fail(self._membership, error)
             raise
 

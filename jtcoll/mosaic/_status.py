@@ -96,7 +96,7 @@ class Status:
                 raise
 
 
-# The records whose failures no call is waiting to hear of.
+# The records that `synchronize` covers.
 watched: list[Status] = []
 
 

@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from absl.testing import absltest
+from absl.testing import absltest, parameterized
 
 import jtcoll
 from jtcoll import _group, mosaic
@@ -100,20 +100,20 @@ class EngineTest(mock_gpu.TestCase):
         with self.assertRaisesRegex(jtcoll.WaitTimeoutError, "rank 1"):
             jtcoll.all_reduce(cuda(torch.ones(4)), group=group)
 
-    def test_closing_logs_a_timeout_that_nobody_heard_of(self):
+    def test_a_timeout_that_nobody_asks_about_is_logged(self):
         watched = len(_status.watched)
-        groups = self.time_out_rank_0()
         with self.assertLogs("jtcoll", logging.ERROR) as logs:
-            for group in groups:
+            for group in self.time_out_rank_0():
                 group.close()
         self.assertRegex("".join(logs.output), "timed out waiting for rank 1")
         self.assertLen(_status.watched, watched)
 
-    def test_abort_ends_a_kernel_that_is_waiting(self):
+    @parameterized.parameters(0, 1)
+    def test_an_abort_on_any_rank_ends_a_kernel_that_is_waiting(self, aborting):
         groups = self.start(timeout=600.0)
         mock_gpu.on_threads(2, lambda r: jtcoll.all_reduce(cuda(torch.ones(4)), group=groups[r]))
-        threading.Timer(0.2, groups[0].abort).start()
-        with self.assertRaisesRegex(jtcoll.JtcollError, "abort"):
+        threading.Timer(0.2, groups[aborting].abort).start()
+        with self.assertRaisesRegex(jtcoll.JtcollError, "(?i)abort"):
             jtcoll.all_reduce(cuda(torch.ones(4)), group=groups[0])
             mosaic.synchronize()
 
