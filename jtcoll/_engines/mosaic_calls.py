@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jtcoll._engines.protocol import Call, Collective, Op
-from jtcoll._engines.stream import REDUCES, make_leaves, protect_sources
+from jtcoll._engines.stream import REDUCES, SPLITS, make_leaves, protect_sources
 from jtcoll._engines.torch_reduce import ON_BOOL
 from jtcoll.mosaic._team import Build, Team
 from jtcoll_kernels.mosaic import (
@@ -53,6 +53,10 @@ def run(
     if call.collective == Collective.BARRIER:
         team.barrier()
         return
+    if len(inputs) == 1 and size > 1 and _needs_no_copy(call, inputs[0], outputs[0]):
+        # Making leaves would take the host longer than a small message takes the GPU.
+        _launch(team, call, inputs[0], outputs[0], inputs[0].dtype)
+        return
     with torch.inference_mode():  # An output may be an inference tensor.
         for source, target, dtype in protect_sources(
             make_leaves(call, inputs, outputs, size), rank
@@ -60,12 +64,26 @@ def run(
             if size == 1:
                 _run_alone(call, source, target)
                 continue
-            build, kernel_dtype, options = _choose(call, dtype, source.nbytes, size)
-            count = source.nbytes // len(source) // kernel_dtype.itemsize
             out = target if target.is_contiguous() else target.new_empty(target.shape)
-            team.run(build, source.contiguous(), out, count, kernel_dtype, *options)
+            _launch(team, call, source.contiguous(), out, dtype)
             if out is not target:
                 target.copy_(out)
+
+
+def _needs_no_copy(call: Call, x: torch.Tensor, out: torch.Tensor) -> bool:
+    if call.split_axis or call.concat_axis or not (x.is_contiguous() and out.is_contiguous()):
+        return False
+    gap = out.data_ptr() - x.data_ptr()
+    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.nbytes == out.nbytes)
+
+
+def _launch(team: Team, call: Call, x: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:
+    """Runs the kernel for `dtype` on contiguous tensors, whatever dtype they are viewed as."""
+    if nbytes := x.nbytes:
+        size = team.plan.size
+        build, kernel_dtype, options = _choose(call, dtype, nbytes, size)
+        row_bytes = nbytes // size if call.collective in SPLITS else nbytes
+        team.run(build, x, out, row_bytes // kernel_dtype.itemsize, kernel_dtype, *options)
 
 
 def _choose(

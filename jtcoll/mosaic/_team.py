@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jtcoll.errors import JtcollError
 from jtcoll.mosaic import _launcher, _loading
 from jtcoll.mosaic._arguments import ALIGNMENT
 from jtcoll.mosaic._interpreter import Interpreter
@@ -47,6 +48,11 @@ class Team:
 
     def __init__(self, plan: Plan, buffers: Sequence[torch.Tensor], status: Status | None) -> None:
         """Takes every rank's zeroed uint8 buffer. `status` is None for CPU tensors."""
+        if status is not None and any(buffer.data_ptr() % ALIGNMENT for buffer in buffers):
+            raise JtcollError(
+                f"Torch's symmetric memory is not aligned to {ALIGNMENT} bytes, as Mosaic GPU "
+                "needs. If you have set the size of its signal pad, use a multiple of that."
+            )
         self.plan = plan
         self._status = status
         sections = zip(*[buffer.split(_section_bytes(plan)) for buffer in buffers], strict=True)

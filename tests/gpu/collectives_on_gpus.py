@@ -49,7 +49,7 @@ class Collectives(OnGpus):
 
     def test_in_place_strided_and_across_streams(self):
         inputs = self.inputs((300, 70), torch.float32)
-        x = inputs[self.rank].to(self.device)
+        x = inputs[self.rank].to(self.device, copy=True)
         torch.cuda.synchronize(self.device)
         hardware.stall()
         gathered = jtcoll.all_gather(x.clone().T, axis=1)

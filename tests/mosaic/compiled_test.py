@@ -31,7 +31,8 @@ def make_teams(size, timeout=30.0):
 
 def full_size_team(size):
     plan = _team.make_plan(size - 1, size, multiprocessors=132, timeout=60)
-    buffer = torch.empty(_team.buffer_bytes(plan), dtype=torch.uint8)
+    buffer = torch.empty(_team.buffer_bytes(plan) + 256, dtype=torch.uint8)
+    buffer = buffer[-buffer.data_ptr() % 256 :][: _team.buffer_bytes(plan)]
     return _team.Team(plan, [buffer] * size, _status.Status(_driver.gpu(0)))
 
 
