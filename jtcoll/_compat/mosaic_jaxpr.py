@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax._src import debugging, state
 from jax.extend import core
 
@@ -17,6 +18,8 @@ CALLS = {
 KERNEL = "mpmd_map"
 OTHER_KERNELS = ("pallas_call", "core_map", "run_state", "mosaic_gpu_p")
 INLINE = ("inline_mgpu_p", "inline_mgpu")  # Renamed in 0.12.
+
+WRITES_NEED_REFS = jax.__version_info__ >= (0, 12)
 
 
 def needs_refs(error: Exception) -> bool:

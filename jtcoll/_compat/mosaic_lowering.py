@@ -14,6 +14,11 @@ def module_of(call: Any) -> bytes:
     return module
 
 
+def uses_nvshmem(module: bytes) -> bool:
+    """Says whether a serialised module calls NVSHMEM. Its symbols are stored as plain text."""
+    return b"nvshmem_my_pe" in module or b"nvshmem_ptr" in module
+
+
 def needs_xla(call: Any) -> bool:
     """Says whether the kernel expects XLA to pass it a table of its peers' buffers."""
     return bool(call.attributes["mhlo.backend_config"]["uses_xla_collective_metadata"].value)

@@ -9,7 +9,7 @@ from typing import IO
 
 import torch
 
-from jtcoll._compat import mosaic_plugin, mosaic_torch
+from jtcoll._compat import mosaic_lowering, mosaic_plugin, mosaic_torch
 from jtcoll.errors import JtcollError
 from jtcoll.mosaic import _lowering
 from jtcoll.mosaic._status import Status
@@ -26,6 +26,11 @@ class Launcher:
         self._pack = struct.Struct(f"{len(self._lowered.parameters)}Q").pack
         with self._gpu:
             launch = plugin.compile(self._lowered.module, self._gpu.index)
+        if launch is None and mosaic_lowering.uses_nvshmem(self._lowered.module):
+            raise JtcollError(
+                f"Could not load {traced.name}, which uses ctx.device_id() or ctx.to_remote. Call "
+                "jtcoll.mosaic.init_nvshmem() first. If you have, see the compiler's output above."
+            )
         if launch is None:
             raise JtcollError(f"Could not compile {traced.name}: {_ask_xla(traced, status)}")
         self._launch = launch
@@ -62,9 +67,8 @@ def _ask_xla(traced: Traced, status: Status) -> str:
             log.seek(0)
             return f"{error}\n{log.read().decode(errors='replace')}".strip()
     return (
-        "it compiles under XLA, so the fault is in loading it. If it uses ctx.device_id() or "
-        "ctx.to_remote, call jtcoll.mosaic.init_nvshmem() first. Otherwise check that the GPU has "
-        "free memory, and that its driver is as new as ptxas."
+        "it compiles under XLA, so the fault is in loading it. Check that the GPU has free memory, "
+        "and that its driver is as new as ptxas."
     )
 
 

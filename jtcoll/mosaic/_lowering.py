@@ -67,8 +67,11 @@ def compile_with_xla(traced: Traced, status_address: int, target: jax.sharding.S
 
 def _stage(traced: Traced, target: jax.sharding.Sharding | None) -> Any:
     types = [jax.ShapeDtypeStruct(t.shape, t.dtype, sharding=target) for t in traced.argument_types]
+    placement: dict[str, Any] = {} if target is None else {"out_shardings": target}
     # A new function each time, because JAX's cache of lowerings does not know of the status.
-    function = jax.jit(lambda *args: _opaque.bind(*args, jaxpr=traced.jaxpr), keep_unused=True)
+    function = jax.jit(
+        lambda *args: _opaque.bind(*args, jaxpr=traced.jaxpr), keep_unused=True, **placement
+    )
     return function.trace(*types).lower(lowering_platforms=("cuda",))
 
 

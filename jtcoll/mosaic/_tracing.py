@@ -27,18 +27,25 @@ class Traced(NamedTuple):
     result_tree: Any
 
 
-def trace(name: str, function: Callable[..., Any], types: Sequence[jax.ShapeDtypeStruct]) -> Traced:
+def trace(
+    name: str,
+    function: Callable[..., Any],
+    types: Sequence[jax.ShapeDtypeStruct],
+    *,
+    as_refs: bool = False,
+) -> Traced:
     """Traces a function of arrays. Its kernel may write to them, as it could to tensors."""
+
+    def with_refs(*arguments: jax.Array) -> Any:
+        return function(*map(jax.new_ref, arguments))
+
     try:
-        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*types)
-    except Exception as error:
-        if not mosaic_jaxpr.needs_refs(error):
+        staged = jax.make_jaxpr(with_refs if as_refs else function, return_shape=True)
+        jaxpr, results = staged(*types)
+    except ValueError as error:
+        if as_refs or not mosaic_jaxpr.needs_refs(error):
             raise
-
-        def with_refs(*arguments: jax.Array) -> Any:
-            return function(*map(jax.new_ref, arguments))
-
-        jaxpr, results = jax.make_jaxpr(with_refs, return_shape=True)(*types)
+        return trace(name, function, types, as_refs=True)
     return Traced(name, jaxpr, types, jax.tree.structure(results))
 
 

@@ -118,7 +118,7 @@ class KernelTest(parameterized.TestCase):
     def test_views_of_refs(self):
         def body(x, out):
             out.reshape(2, 64)[1] = x[pl.ds(1, 64, stride=2)]
-            out[:64] = plgpu.transpose_ref(x.reshape(64, 2), (1, 0))[0]
+            out[:64] = x.reshape(64, 2).transpose((1, 0))[0]
 
         x = torch.arange(128.0)
         self.assertEqual(make(body, out_type=F32)(x).tolist(), x.view(64, 2).T.flatten().tolist())

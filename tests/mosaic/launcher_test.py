@@ -177,7 +177,7 @@ class RefusalTest(mock_gpu.TestCase):
         if jax.__version_info__ < (0, 11):
             self.skipTest("Before 0.11, the plugin aborts the process if a module does not load.")
         mock_gpu.driver.can_load = False
-        with self.assertRaisesRegex(jtcoll.JtcollError, "(?s)Could not compile.*driver"):
+        with self.assertRaisesRegex(jtcoll.JtcollError, "compiles under XLA.*driver"):
             make(lambda own: mosaic.signal(own.at[0]))(counters(1))
 
     def test_kernels_that_need_nvshmem_compile_and_say_how_to_start_it(self):
@@ -187,8 +187,11 @@ class RefusalTest(mock_gpu.TestCase):
             (low_level_kernels.device_id, ()),
             (low_level_kernels.remote_semaphore, (counters(1),)),
         ):
-            with self.assertRaisesRegex(jtcoll.JtcollError, "(?s)compiles under XLA.*init_nvshmem"):
+            with self.assertRaisesRegex(jtcoll.JtcollError, "init_nvshmem"):
                 mosaic.torch_kernel(build(), device="cuda")(*args)
+            ptx, log = mock_gpu.driver.take_compiled()
+            self.assertIn("nvshmem", ptx)
+            self.assertRegex(log, "(?s)sm_90a.* 0 bytes spill stores")
 
     def test_an_older_gpu_is_refused(self):
         with self.assertRaisesRegex(jtcoll.JtcollError, r"sm_90.* cuda:1 is sm_80"):

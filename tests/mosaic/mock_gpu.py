@@ -167,12 +167,17 @@ class Driver:
         self.memory.allow(ctypes.addressof(self._pinned[-1]), nbytes)
         return ctypes.addressof(self._pinned[-1])
 
-    def _load(self):
+    def take_compiled(self):
+        """Returns the module that was compiled last, whether or not it has been loaded."""
         dumps = sorted(self._dumps.iterdir(), key=lambda path: path.stat().st_mtime_ns)
         newest = {path.suffix: path for path in dumps}
-        self.modules.append(Module(newest[".ptx"].read_text(), newest[".ptxas"].read_text()))
+        module = Module(newest[".ptx"].read_text(), newest[".ptxas"].read_text())
         for path in dumps:
             path.unlink()
+        return module
+
+    def _load(self):
+        self.modules.append(self.take_compiled())
         return len(self.modules) * self.can_load
 
     def _launch(self, handle, config, addresses):
