@@ -56,7 +56,7 @@ class Queue:
         self.submitted += 1
         work = QueuedWork(self, name, self.submitted, action, results, span)
         self.waiting.append(work)
-        self._helper.request(self.drain)
+        self._helper.request(self._help)
         return work
 
     def lend_thread(self, work: QueuedWork) -> None:
@@ -68,17 +68,22 @@ class Queue:
                 self.turn.release()
 
     def hurry(self) -> None:
-        self._helper.request(self.drain, now=True)
+        self._helper.request(self._help, now=True)
 
     def drain(self) -> None:
-        while self.waiting:
-            with self.turn:
+        """Also waits for a call that another thread is running."""
+        with self.turn:
+            while self.waiting:
                 self._run_through(self.submitted)
 
     def stop(self) -> None:
         """The group must be closed, so that whatever is left fails at once."""
         self._helper.stop()
         self.drain()
+
+    def _help(self) -> None:
+        if self.waiting:  # Usually the caller has run it, and may want the turn again.
+            self.drain()
 
     def _run_through(self, number: int) -> None:
         while self.waiting and self.waiting[0].number <= number:

@@ -231,6 +231,19 @@ class Lifetime:
         for call in (lambda: group.allreduce([x]), lambda: group.send([x], 0, 0)):
             self.assertRaisesRegex(jtcoll.JtcollError, "closed", call)
 
+    def test_destroying_a_group_waits_for_a_call_that_is_running(self):
+        group, x = dist.new_group(backend="jtcoll", timeout=PATIENCE), torch.ones(1)
+        if self.rank > 0:
+            group.allreduce([x])
+            while group._queue.waiting:  # Until the helper has taken it.
+                time.sleep(0.001)
+        self.meet()
+        if self.rank == 0:
+            time.sleep(0.1)  # Lets the others get into destroy_process_group.
+            group.allreduce([x])
+        dist.destroy_process_group(group)
+        self.assertEqual(x.item(), self.size)
+
     def test_a_message_outlives_its_sender_and_the_rest_go_on(self):
         group = dist.new_group(backend="jtcoll", timeout=PATIENCE)
         x = values(self.rank, 4)
