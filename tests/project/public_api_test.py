@@ -51,7 +51,22 @@ to_torch(tree, *, copy=None)
 world()
 """
 
-SUBMODULE_SIGNATURES = {}
+MOSAIC_SIGNATURES = """
+barrier(counters, rank, *, timeout=None)
+init_nvshmem()
+signal(counter, inc=1)
+synchronize()
+torch_kernel(kernel, *, device=None)
+wait(counter, value=1, *, decrement=True, timeout=None)
+"""
+
+TESTING_SIGNATURES = """
+MultiProcessTestCase
+check_collectives(group=None, *, device='cpu', dtypes=(torch.float32, torch.bfloat16, \
+torch.int32), ops=('sum', 'prod', 'min', 'max'))
+main(*args, **kwargs)
+requires_devices(count, device='cpu')
+"""
 
 
 def describe(name, value):
@@ -76,6 +91,10 @@ def surface(module):
 class PublicApiTest(absltest.TestCase):
     def test_top_level(self):
         self.assertCountEqual(surface(jtcoll), SIGNATURES.strip().splitlines())
+
+    def test_modules(self):
+        self.assertCountEqual(surface(jtcoll.mosaic), MOSAIC_SIGNATURES.strip().splitlines())
+        self.assertCountEqual(surface(jtcoll.testing), TESTING_SIGNATURES.strip().splitlines())
 
     def test_errors_share_a_base(self):
         self.assertTrue(issubclass(jtcoll.JtcollError, RuntimeError))

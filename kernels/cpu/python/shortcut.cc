@@ -116,6 +116,14 @@ nb::object shortcut(nb::handle group, int collective, nb::handle x, nb::handle o
   return on_tensor(communicator, call, x.ptr(), out.ptr());
 }
 
+nb::object shortcut_leaves(nb::handle group, nb::handle call, nb::list x, nb::handle out) {
+  const nb::object holder = nb::getattr(group, communicator_attribute, nb::none());
+  if (!holder.type().is(communicator_type)) return nb::none();
+  const OwnedCall owned(call, nb::tuple(), nb::none());
+  Call with_tensors = owned.get();
+  return on_sequence(*nb::inst_ptr<Communicator>(holder), with_tensors, x, out);
+}
+
 }  // namespace
 
 void bind_shortcut(nb::module_& module) {
@@ -131,6 +139,10 @@ void bind_shortcut(nb::module_& module) {
                      "op: object, root: object, split_axis: object, concat_axis: object, /) "
                      "-> object"),
              "Runs a collective on the Communicator in `group._shortcut`. None means declined.");
+  module.def("shortcut_leaves", shortcut_leaves, anything, nb::arg(), nb::arg(), anything,
+             nb::sig("def shortcut_leaves(group: object, call: object, x: list, out: list | None, /)"
+                     " -> list | None"),
+             "The same, for a pytree that Python has taken apart.");
 }
 
 }  // namespace jtcoll::python
