@@ -28,11 +28,15 @@ class Structure:
         self._root = root
 
     def unflatten(self, leaves: Sequence[Any]) -> Any:
-        return _rebuild(self._root, iter(leaves))
+        return leaves[0] if self._root is None else _rebuild(self._root, iter(leaves))
 
     def paths(self) -> list[str]:
         """Each leaf's path, such as `['layers'][0].bias`. A bare leaf's is empty."""
-        return list(_paths(self._root, ""))
+        if self._root is None:
+            return [""]
+        paths: list[str] = []
+        _add_paths(self._root, "", paths)
+        return paths
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -50,6 +54,9 @@ def _descend(tree: Any, leaves: list[Any]) -> _Node | None:
         leaves.append(tree)
         return None
     labels, children, rebuild = opened
+    if set(map(type, children)) == {torch.Tensor}:  # Spares a call for each.
+        leaves.extend(children)
+        return _Node(labels, [None] * len(children), rebuild)
     return _Node(labels, [_descend(child, leaves) for child in children], rebuild)
 
 
@@ -81,22 +88,25 @@ def _open_mapping(tree: dict[Any, Any], make: Callable[[Any], Any]) -> pytree.Op
 
 def _open_jax_node(tree: Any) -> pytree.Opened | None:
     jax = sys.modules.get("jax")
-    if jax is None or isinstance(tree, jax.Array) or jax.tree_util.all_leaves([tree]):
+    if jax is None or torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace JAX's registry.
+        return None
+    if isinstance(tree, jax.Array) or jax.tree_util.all_leaves([tree]):
         return None
     keyed, treedef = jax.tree_util.tree_flatten_with_path(tree, is_leaf=lambda x: x is not tree)
     labels = [jax.tree_util.keystr(path) for path, _ in keyed]
     return labels, [child for _, child in keyed], treedef.unflatten
 
 
-def _rebuild(node: _Node | None, leaves: Iterator[Any]) -> Any:
-    if node is None:
-        return next(leaves)
-    return node.rebuild([_rebuild(child, leaves) for child in node.children])
+def _rebuild(node: _Node, leaves: Iterator[Any]) -> Any:
+    return node.rebuild(
+        [next(leaves) if child is None else _rebuild(child, leaves) for child in node.children]
+    )
 
 
-def _paths(node: _Node | None, prefix: str) -> Iterator[str]:
-    if node is None:
-        yield prefix
-        return
+def _add_paths(node: _Node, prefix: str, paths: list[str]) -> None:
     for label, child in zip(node.labels, node.children, strict=True):
-        yield from _paths(child, f"{prefix}[{label}]" if type(label) is int else prefix + label)
+        path = f"{prefix}[{label}]" if type(label) is int else prefix + label
+        if child is None:
+            paths.append(path)
+        else:
+            _add_paths(child, path, paths)

@@ -15,7 +15,11 @@ _SAVING_TOKENS_CRASHES = jaxlib.version.__version_info__ < (0, 11, 2)
 
 
 def is_tracing() -> bool:
-    return not core.trace_state_clean()
+    """The opposite of core.trace_state_clean, whose four calls would double a barrier's time."""
+    return (
+        core.trace_state_strong_ref.value is not core.eval_trace
+        or core.axis_env_state.value is not core.top_axis_env
+    )
 
 
 def allow_everywhere(effect: type[Any], *, ordered: bool) -> None:

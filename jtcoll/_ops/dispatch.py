@@ -1,6 +1,5 @@
 """Takes a user's pytree apart, and hands its leaves to the rules of their framework."""
 
-import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -8,8 +7,10 @@ from typing import Any, TypeVar, cast
 import torch
 
 from jtcoll import _group, _tree
+from jtcoll._compat import torch_state
 from jtcoll._engines.protocol import Call, Collective
 from jtcoll._group import Group
+from jtcoll._native import cpu
 from jtcoll._ops import table, targets, torch_rules
 
 T = TypeVar("T")
@@ -20,9 +21,8 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     call = table.make_call(collective, _group.resolve(group).size, **arguments)
     leaves, structure = _tree.flatten(x)
     paths = structure.paths()
-    # A bare array or a flat sequence has no tag, as in the native shortcut.
-    if paths != [""] and paths != [f"[{i}]" for i in range(len(paths))]:
-        call = table.tagged(call, "\n".join([f"x{path}" for path in paths]))
+    if not _is_flat(paths):
+        call = table.tagged(call, "x" + "\nx".join(paths))
 
     results: Sequence[Any]
     if _is_for_jax(call, leaves, paths):
@@ -44,8 +44,23 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
 
         results = torch_compile.run(targets.target_of(group), call, leaves, outputs, paths)
     else:
-        results = torch_rules.run(_group.resolve(group), call, leaves, outputs, paths)
+        results = _run_eagerly(_group.resolve(group), call, leaves, outputs, paths)
     return cast(T, structure.unflatten(results) if out is None else out)
+
+
+def _is_flat(paths: Sequence[str]) -> bool:
+    """A bare array or a flat sequence has no tag, as in the native shortcut."""
+    return paths == [""] or all(path == f"[{i}]" for i, path in enumerate(paths))
+
+
+def _run_eagerly(
+    group: Group, call: Call, leaves: list[Any], outputs: list[Any] | None, paths: Sequence[str]
+) -> Sequence[Any]:
+    if torch_state.is_unobserved():
+        results: list[Any] | None = cpu.shortcut_leaves(group, call, leaves, outputs)
+        if results is not None:
+            return results
+    return torch_rules.run(group, call, leaves, outputs, paths)
 
 
 def _leaves_of_out(out: Any, paths: Sequence[str]) -> list[Any]:
@@ -58,16 +73,18 @@ def _leaves_of_out(out: Any, paths: Sequence[str]) -> list[Any]:
     return leaves
 
 
-def jax_is_tracing() -> bool:
-    """Whether a JAX transform is running, which must record even a call that has no arrays."""
-    return "jax" in sys.modules and _jax_trace_test()()
-
-
-@functools.cache
-def _jax_trace_test() -> Callable[[], bool]:
+def _is_tracing_if_loaded() -> bool:
+    global jax_is_tracing
+    if "jax" not in sys.modules:
+        return False
     from jtcoll._compat import jax_primitives
 
-    return jax_primitives.is_tracing
+    jax_is_tracing = jax_primitives.is_tracing  # Later barriers skip this function.
+    return jax_is_tracing()
+
+
+# Whether a JAX transform is running, which must record even a call that has no arrays.
+jax_is_tracing: Callable[[], bool] = _is_tracing_if_loaded
 
 
 def _is_for_jax(call: Call, leaves: Sequence[Any], paths: Sequence[str]) -> bool:
