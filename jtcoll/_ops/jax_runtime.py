@@ -101,6 +101,11 @@ def lower(ctx: Any, *operands: Any, call: Call, target: Target) -> Sequence[Any]
         )
     else:
         on_gpu = "cpu" not in ctx.module_context.platforms
+        if on_gpu and targets.find(target).backend == "xla":
+            raise JtcollError(
+                'backend="xla" cannot run inside a compiled GPU function, as it would wait behind '
+                "that function. Use the default backend, or jax.lax's collectives."
+            )
         callback = functools.partial(_run_on_buffers, call, target.key, on_gpu)
         emit = functools.partial(jax_primitives.lower_buffer_callback, callback)
     return jax_primitives.lower_in_order(ctx, _ORDERED, emit, operands)

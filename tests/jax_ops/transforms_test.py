@@ -237,6 +237,10 @@ class XlaTest(testing.MultiProcessTestCase):
     backend = "xla"
     world_size = 2
 
+    def test_is_refused_inside_a_gpu_program(self):
+        with self.assertRaisesRegex(jtcoll.JtcollError, "compiled GPU function"):
+            jax.jit(jtcoll.all_reduce).trace(jnp.ones(2)).lower(lowering_platforms=("cuda",))
+
     def test_engine_can_run_jax_from_inside_a_program_whose_input_is_pending(self):
         slow = jax.jit(lambda x: jnp.linalg.matrix_power(x, 8)[0, :2])
         run = jax.jit(jax.grad(lambda x: (jtcoll.all_reduce(x) ** 2).sum()))
