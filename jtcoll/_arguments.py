@@ -6,17 +6,16 @@ from typing import Any
 
 def integer(name: str, value: Any, low: int | None = None, high: int | None = None) -> int:
     """Returns `value` as an int from `low` to `high`, both included."""
-    if type(value) is not int:
-        try:
-            if isinstance(value, bool):
-                raise TypeError
-            value = operator.index(value)
-        except TypeError:
-            raise TypeError(f"{name} must be an integer, got {value!r}.") from None
-    if (low is not None and value < low) or (high is not None and value > high):
+    try:
+        if isinstance(value, bool):
+            raise TypeError
+        number = value if type(value) is int else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {value!r}.") from None
+    if (low is not None and number < low) or (high is not None and number > high):
         bounds = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {bounds}, got {value}.")
-    return value
+        raise ValueError(f"{name} must be {bounds}, got {number}.")
+    return number
 
 
 def rank(name: str, value: Any, size: int) -> int:

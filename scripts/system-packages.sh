@@ -7,7 +7,7 @@ set -euo pipefail
 packages=(ca-certificates g++ make python3 python3-dev python3-venv)
 case ${1:-} in
   "") ;;
-  checks) packages+=(doctest-dev g++-aarch64-linux-gnu git iproute2 openmpi-bin qemu-user) ;;
+  checks) packages+=(doctest-dev g++-aarch64-linux-gnu git iproute2 openmpi-bin qemu-user util-linux) ;;
   *) echo "Unknown argument '$1'. Give none, or 'checks'." >&2 && exit 2 ;;
 esac
 

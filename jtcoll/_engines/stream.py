@@ -35,7 +35,7 @@ def make_leaves(
         if not cut:
             return tensor.unsqueeze(0)
         axis %= tensor.ndim
-        return tensor.unflatten(axis, (size, -1)).movedim(axis, 0)
+        return torch.unflatten(tensor, axis, (size, -1)).movedim(axis, 0)
 
     return [
         Leaf(

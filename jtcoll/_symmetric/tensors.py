@@ -60,7 +60,8 @@ def symmetric_empty(
         others = [None if each is buffer else each for each in buffers]
         _cuda_peers[buffer.untyped_storage()] = buffer.storage_offset(), others
     offset = buffer.storage_offset() // dtype.itemsize
-    return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset, shape)
+    strides = torch.empty(shape, device="meta").stride()
+    return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset, shape, strides)
 
 
 def peer_view(tensor: torch.Tensor, rank: int) -> torch.Tensor:
@@ -82,7 +83,7 @@ def peer_view(tensor: torch.Tensor, rank: int) -> torch.Tensor:
         other = others[_arguments.rank("rank", rank, len(others))]
         if other is None:
             return tensor.detach()
-        buffer, start = other, other.storage_offset() - own_offset
+        buffer, start = other, int(other.storage_offset() - own_offset)
     else:
         raise ValueError(
             "This tensor is not in symmetric memory. Make it with jtcoll.symmetric_empty; views "

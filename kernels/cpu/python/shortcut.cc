@@ -140,8 +140,8 @@ void bind_shortcut(nb::module_& module) {
                      "-> object"),
              "Runs a collective on the Communicator in `group._shortcut`. None means declined.");
   module.def("shortcut_leaves", shortcut_leaves, anything, nb::arg(), nb::arg(), anything,
-             nb::sig("def shortcut_leaves(group: object, call: object, x: list, out: list | None, /)"
-                     " -> list | None"),
+             nb::sig("def shortcut_leaves(group: object, call: object, x: object, out: object, /)"
+                     " -> list[object] | None"),
              "The same, for a pytree that Python has taken apart.");
 }
 
