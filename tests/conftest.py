@@ -1,10 +1,16 @@
-"""Gives absltest under pytest what `absltest.main` would: parsed flags, for `create_tempdir`."""
+"""Makes pytest a fit runner for these tests."""
+
+import signal
 
 import pytest
 from absl import flags
 from absl.testing import absltest
 
+# A shell starts background jobs with Ctrl-C ignored, and every rank would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(autouse=True, scope="session")
 def _absl_flags(tmp_path_factory):
+    """Parses the flags as `absltest.main` would, for `create_tempdir`."""
     flags.FLAGS(["pytest", f"--{absltest.TEST_TMPDIR.name}={tmp_path_factory.mktemp('absl')}"])
