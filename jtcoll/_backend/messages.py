@@ -16,6 +16,7 @@ from jtcoll._backend.remote import RemoteMailbox
 from jtcoll._backend.work import Work
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
+from jtcoll._ops import plain_tensors
 from jtcoll.errors import JtcollError, PeerLostError, WaitTimeoutError
 
 ANY_SOURCE = -1
@@ -57,7 +58,7 @@ class Messages:
         memory = tensor
         if operands.is_lazy(tensor):
             memory = tensor.resolve_conj().resolve_neg()
-        transfer = self._start(sends, operands.with_known_dtype(memory), peer, tag)
+        transfer = self._start(sends, plain_tensors.with_known_dtype(memory), peer, tag)
         staged = None if sends or memory is tensor else memory
         work = MessageWork(self, transfer, (sends, peer, tag), tensor, staged, span)
         self.pending[work] = None

@@ -9,12 +9,9 @@ from typing import Any
 
 import torch
 
-from jtcoll._compat import c10d_backend, torch_state
+from jtcoll._compat import c10d_backend
 from jtcoll._engines.protocol import Op
-from jtcoll._ops import table
-
-KNOWN_DTYPES = {getattr(torch, name): ops for name, ops in table.REDUCTIONS.items()}
-_RAW_BY_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+from jtcoll._ops import plain_tensors, table
 
 
 def plain(name: str, tensor: Any) -> torch.Tensor:
@@ -23,11 +20,8 @@ def plain(name: str, tensor: Any) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} takes tensors, got a {type(tensor).__name__}.")
         tensor = c10d_backend.unwrap_pending(tensor)
-        if torch_state.wraps_other_tensors(tensor):
-            raise TypeError(
-                f"{name} got a {type(tensor).__name__}, which has no plain memory. Pass the tensor "
-                "inside it: for a DTensor, that is .to_local()."
-            )
+    plain_tensors.check_memory(f"A tensor of {name}", tensor)
+    if type(tensor) is not torch.Tensor:
         tensor = tensor.data
         if type(tensor) is not torch.Tensor:
             tensor = tensor.as_subclass(torch.Tensor)
@@ -35,11 +29,6 @@ def plain(name: str, tensor: Any) -> torch.Tensor:
         raise ValueError(
             f'{name} got a tensor on {tensor.device}, and a "jtcoll" process group takes only CPU '
             'tensors. For CUDA tensors, make a group with dist.new_group(backend="nccl").'
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(
-            f"{name} got a sparse, nested or quantized tensor. Convert it with .to_dense(), "
-            ".unbind() or .dequantize()."
         )
     result: torch.Tensor = tensor.data if tensor.requires_grad else tensor
     return result
@@ -68,12 +57,7 @@ def only_list(name: str, lists: Any) -> Any:
 
 def check_op(name: str, op: Op, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
-        if op not in (ops := KNOWN_DTYPES.get(tensor.dtype, ())):
-            known = ", ".join(each.name.lower() for each in ops) or "none"
-            raise TypeError(
-                f"{name} cannot take the {op.name.lower()!r} of {tensor.dtype}, whose ops are: "
-                f"{known}. Convert it to another dtype first."
-            )
+        table.check_op(name, op, plain_tensors.dtype_name(tensor.dtype))
 
 
 def check_holds(name: str, whole: torch.Tensor, part: torch.Tensor, count: int) -> None:
@@ -101,12 +85,6 @@ def is_expanded(tensor: torch.Tensor) -> bool:
 def is_lazy(tensor: torch.Tensor) -> bool:
     """Whether its memory lacks a sign or a conjugation that its values have."""
     return tensor.is_neg() or tensor.is_conj()
-
-
-def with_known_dtype(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.dtype in KNOWN_DTYPES:
-        return tensor
-    return tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
 
 
 def allow_writes(targets: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[object]:

@@ -18,6 +18,7 @@ import torch
 from jtcoll._backend import operands
 from jtcoll._engines.monitor import Monitor
 from jtcoll._membership import Membership
+from jtcoll._ops import plain_tensors
 from jtcoll.errors import JtcollError, MismatchError
 
 _FIRST_HEADER_TAG = 16  # The link keeps lower ones, and jtcoll's own messages have tag -1.
@@ -25,7 +26,7 @@ _FIRST_BODY_TAG = 3 << 29
 _BODY_TAGS = 1 << 29
 _MAX_TAG = 1 << 30
 _SLICE_SECONDS = 0.05  # Between looks at the group's fault.
-_DTYPES = list(operands.KNOWN_DTYPES)
+_DTYPES = list(plain_tensors.KNOWN_DTYPES)
 
 
 class RemoteMailbox:

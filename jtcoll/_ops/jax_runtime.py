@@ -81,7 +81,6 @@ def run_eagerly(*operands: Any, call: Call, target: Target) -> list[jax.Array]:
         tensor.new_empty(table.result_shape(call, array.shape, array.dtype.name, group.size))
         for array, tensor in zip(arrays, inputs, strict=True)
     ]
-    group._enter()
     group._run(call, inputs, outputs)
     with jax.enable_x64(True):  # An array may have been made while it was on.
         return [local.tensor_to_array(output, None, device) for output in outputs]

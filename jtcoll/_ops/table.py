@@ -128,15 +128,20 @@ def _read_pairs(pairs: Any, size: int) -> tuple[int, ...]:
     return tuple(sources)
 
 
+def check_op(name: str, op: Op, dtype: str) -> None:
+    if op not in REDUCTIONS.get(dtype, ()):
+        ops = ", ".join(each.name.lower() for each in REDUCTIONS.get(dtype, ())) or "none"
+        raise TypeError(
+            f"{name} cannot take the {op.name.lower()!r} of {dtype}, whose ops are: {ops}. "
+            "Convert it to another dtype first."
+        )
+
+
 def result_shape(call: Call, shape: Sequence[int], dtype: str, size: int) -> tuple[int, ...]:
     """The shape of one array's result. Raises if the call does not suit the array."""
     row, name = TABLE[call.collective], call.collective.name.lower()
-    if row.reduces and call.op not in REDUCTIONS.get(dtype, ()):
-        ops = ", ".join(op.name.lower() for op in REDUCTIONS.get(dtype, ())) or "none"
-        raise TypeError(
-            f"{name} cannot take the {call.op.name.lower()!r} of {dtype}, whose ops are: {ops}. "
-            "Convert it to another dtype first."
-        )
+    if row.reduces:
+        check_op(name, call.op, dtype)
     result = list(shape)
     if not result and call.collective is Collective.ALL_GATHER:
         result = [1]

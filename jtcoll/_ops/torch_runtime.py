@@ -11,9 +11,7 @@ from jtcoll._engines.protocol import Call
 from jtcoll._group import Group
 from jtcoll._native import cpu
 from jtcoll._ops import table
-
-_KNOWN = {getattr(torch, name): name for name in table.REDUCTIONS}
-_RAW_BY_WIDTH = {1: torch.uint8, 2: torch.uint16, 4: torch.uint32, 8: torch.uint64}
+from jtcoll._ops.plain_tensors import KNOWN_DTYPES, check_memory, dtype_name, with_known_dtype
 
 
 def check(
@@ -26,9 +24,9 @@ def check(
     """Raises unless the call suits the tensors. Adds what engines cannot see to its tag."""
     for i, (tensor, path) in enumerate(zip(tensors, paths, strict=True)):
         _check_tensor(tensor, f"x{path}", tensors[0].device)
-        dtype = _dtype_name(tensor.dtype)
+        dtype = dtype_name(tensor.dtype)
         shape = table.result_shape_at(path, call, tensor.shape, dtype, size)
-        if tensor.dtype not in _KNOWN:
+        if tensor.dtype not in KNOWN_DTYPES:
             call = table.tagged(call, f"x{path} holding {dtype}")
         if out is not None:
             _check_output(out[i], f"out{path}", shape, tensor)
@@ -38,7 +36,7 @@ def check(
 def new_results(call: Call, tensors: Sequence[torch.Tensor], size: int) -> list[torch.Tensor]:
     return [
         torch.empty(
-            table.result_shape(call, tensor.shape, _dtype_name(tensor.dtype), size),
+            table.result_shape(call, tensor.shape, dtype_name(tensor.dtype), size),
             dtype=tensor.dtype,
             device=tensor.device,
         )
@@ -60,7 +58,6 @@ def run(
     outputs = [_plain(target) for target in targets]
     cpu.check(call, inputs, outputs, group.rank, group.size)
     with _named_in_profile(call):
-        group._enter()
         group._run(call, inputs, outputs)
     for result, target in zip(results, targets, strict=True):
         if result is not target:
@@ -76,29 +73,16 @@ def _named_in_profile(call: Call) -> contextlib.AbstractContextManager[Any]:
     return torch.profiler.record_function(f"jtcoll::{call.collective.name.lower()}")
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
-    return _KNOWN.get(dtype) or str(dtype).removeprefix("torch.")
-
-
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     if tensor.requires_grad:
         tensor = tensor.detach()
     if type(tensor) is not torch.Tensor:
         tensor = tensor.as_subclass(torch.Tensor)
-    return tensor if tensor.dtype in _KNOWN else tensor.view(_RAW_BY_WIDTH[tensor.element_size()])
+    return with_known_dtype(tensor)
 
 
 def _check_tensor(tensor: torch.Tensor, name: str, device: torch.device) -> None:
-    if torch_state.wraps_other_tensors(tensor) and not torch_state.is_placeholder(tensor):
-        raise TypeError(
-            f"{name} is a {type(tensor).__name__}, which has no plain memory. Pass the tensor "
-            "inside it: for a DTensor, that is .to_local()."
-        )
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError(
-            f"{name} is sparse, nested or quantized. Convert it with .to_dense(), .unbind() or "
-            ".dequantize()."
-        )
+    check_memory(name, tensor)
     if not (tensor.is_cpu or tensor.is_cuda):
         raise ValueError(f"{name} is on {tensor.device}. Move it to the CPU or a CUDA device.")
     if tensor.device != device:
