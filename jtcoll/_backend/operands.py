@@ -11,7 +11,8 @@ import torch
 
 from jtcoll._compat import c10d_backend
 from jtcoll._engines.protocol import Op
-from jtcoll._ops import plain_tensors, table
+from jtcoll._ops import table
+from jtcoll._ops.plain_tensors import check_memory, dtype_name, with_known_dtype
 
 
 def plain(name: str, tensor: Any) -> torch.Tensor:
@@ -20,7 +21,7 @@ def plain(name: str, tensor: Any) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor):
             raise TypeError(f"{name} takes tensors, got a {type(tensor).__name__}.")
         tensor = c10d_backend.unwrap_pending(tensor)
-    plain_tensors.check_memory(f"A tensor of {name}", tensor)
+    check_memory(f"A tensor of {name}", tensor)
     if type(tensor) is not torch.Tensor:
         tensor = tensor.data
         if type(tensor) is not torch.Tensor:
@@ -57,7 +58,7 @@ def only_list(name: str, lists: Any) -> Any:
 
 def check_op(name: str, op: Op, tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
-        table.check_op(name, op, plain_tensors.dtype_name(tensor.dtype))
+        table.check_op(name, op, dtype_name(tensor.dtype))
 
 
 def check_holds(name: str, whole: torch.Tensor, part: torch.Tensor, count: int) -> None:
