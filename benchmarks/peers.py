@@ -109,9 +109,8 @@ def report(rows: list[dict], contestants: list[str]) -> None:
         print(f"Lead over the fastest of {', '.join(rivals)} at each point:")
         leads["all"] = [lead for own in leads.values() for lead in own]
         for name, own in leads.items():
-            print(
-                f"  {name}: geometric mean {statistics.geometric_mean(own):.2f}, least {min(own):.2f}"
-            )
+            mean = statistics.geometric_mean(own)
+            print(f"  {name}: geometric mean {mean:.2f}, least {min(own):.2f}")
 
 
 def main() -> None:

@@ -147,7 +147,7 @@ class Group:
         return child
 
     def abort(self) -> None:
-        """Fails every blocked and future call of this group, on every rank. Any thread may call it."""
+        """Fails every blocked and future call, on every rank. Any thread may call it."""
         self._membership.abort()
         for engine in list(self._engines.values()):
             engine.abort()

@@ -229,7 +229,7 @@ class Collectives(parameterized.TestCase):
         premultiplied = dist._make_nccl_premul_sum(2.0)
         repeated = [torch.zeros(1).expand(4)] * self.size
         for error, text, function, *args in [
-            (TypeError, "'and' of torch.float32", dist.all_reduce, x, dist.ReduceOp.BAND),
+            (TypeError, "'and' of float32", dist.all_reduce, x, dist.ReduceOp.BAND),
             (ValueError, "no ReduceOp.PREMUL_SUM", dist.all_reduce, x, premultiplied),
             (ValueError, "only CPU tensors", dist.all_reduce, torch.ones(1, device="meta")),
             (TypeError, "sparse", dist.broadcast, x.to_sparse(), 0),

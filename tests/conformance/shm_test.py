@@ -1,4 +1,4 @@
-"""The native engine: the conformance suite, Torch's own gloo as a second opinion, and its extras."""
+"""The native engine: the conformance suite, Torch's gloo as a second opinion, and its extras."""
 
 import datetime
 import random
