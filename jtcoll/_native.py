@@ -3,7 +3,7 @@
 import torch
 
 from jtcoll import errors
-from jtcoll._compat import torch_state
+from jtcoll._compat import torch_state, torch_symbols
 from jtcoll_kernels import _cpu as cpu
 
 __all__ = ["cpu"]
@@ -26,3 +26,4 @@ def _make_error(kind: cpu.ErrorKind, message: str, ranks: list[int]) -> Exceptio
 
 cpu.set_error_factory(_make_error)
 cpu.use_torch(torch.Tensor, torch.nn.Parameter, torch_state.increment_version)
+cpu.use_symbols(torch_symbols.find())

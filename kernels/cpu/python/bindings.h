@@ -48,7 +48,7 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device = false);
 // Views of a sequence of tensors. Throws kBadType where try_view is empty.
 std::vector<Tensor> view_all(nb::handle sequence, bool any_device = false);
 
-// Tells autograd that the tensors of a tuple or list were written.
+// Tells autograd that the tensors of a tuple were written. Each must have had a view.
 void mark_written(nb::handle tensors);
 
 // A new row-major tensor for the result of `input`, of which `view` is the view.

@@ -1,10 +1,13 @@
 // Reading Torch tensors through DLPack's C exchange API, with no link to libtorch.
 #include <dlpack/dlpack.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "bindings.h"
 #include "blocks.h"
@@ -46,6 +49,25 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
   torch.increment_version = increment_version.release();
 }
 
+// Quicker ways to the same answers, where jtcoll/_compat/torch_symbols.py finds them. Each takes
+// an at::Tensor by reference, or else the TensorImpl that it points to. Any may throw.
+struct Symbols {
+  using Handle = const void* const*;
+  void (*to_dlpack)(Handle, DLTensor*);
+  bool (*requires_grad)(const void* implementation);
+  bool (*is_neg)(Handle);
+  bool (*is_conj)(Handle);
+  bool (*is_inference)(Handle);
+  void (*bump_version)(Handle);
+
+  static Handle handle(nb::handle tensor) { return reinterpret_cast<Handle>(tensor.ptr() + 1); }
+};
+std::optional<Symbols> symbols;
+
+void use_symbols(std::optional<std::array<uintptr_t, 6>> addresses) {
+  symbols = addresses ? std::optional(std::bit_cast<Symbols>(*addresses)) : std::nullopt;
+}
+
 std::optional<DType> to_dtype(DLDataType type) {
   const auto by_width = [&](DType narrowest, int narrowest_bits, int widths) {
     for (int i = 0; i < widths; ++i) {
@@ -79,6 +101,30 @@ bool is_false(PyObject* result) {
 
 bool lacks(nb::handle method, nb::handle tensor) {
   return is_false(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
+}
+
+// These two return false unless `raw` now tells the whole truth. DLPack knows nothing of
+// gradients, or of a lazy sign or conjugate.
+bool read_through_symbols(nb::handle object, DLTensor& raw) {
+  const Symbols::Handle tensor = Symbols::handle(object);
+  try {
+    symbols->to_dlpack(tensor, &raw);
+    return !symbols->requires_grad(*tensor) && !symbols->is_neg(tensor) &&
+           !symbols->is_conj(tensor);
+  } catch (const std::exception&) {
+    return false;
+  }
+}
+
+bool read_through_python(nb::handle object, DLTensor& raw) {
+  if (torch.read(object.ptr(), &raw) != 0) {
+    PyErr_Clear();
+    return false;
+  }
+  PyObject* const flag = torch.requires_grad.ptr();
+  return is_false(Py_TYPE(flag)->tp_descr_get(flag, object.ptr(), object.type().ptr())) &&
+         lacks(torch.is_neg, object) &&
+         (raw.dtype.code != kDLComplex || lacks(torch.is_conj, object));
 }
 
 // Torch lets a storage be freed or shrunk under its tensors, as FSDP does. Asking costs more than
@@ -136,21 +182,10 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device) {
   const nb::handle type = object.type();
   if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return {};
   DLTensor raw;
-  if (torch.read(object.ptr(), &raw) != 0) {
-    PyErr_Clear();
-    return {};
-  }
+  if (!(symbols ? read_through_symbols : read_through_python)(object, raw)) return {};
   const std::optional<DType> dtype = to_dtype(raw.dtype);
   const std::span<const int64_t> shape(raw.shape, raw.ndim);
   if (!dtype || (raw.device.device_type != kDLCPU && !any_device)) return {};
-
-  // DLPack knows nothing of these three.
-  PyObject* const flag = torch.requires_grad.ptr();
-  if (!is_false(Py_TYPE(flag)->tp_descr_get(flag, object.ptr(), type.ptr())) ||
-      !lacks(torch.is_neg, object) ||
-      (raw.dtype.code == kDLComplex && !lacks(torch.is_conj, object))) {
-    return {};
-  }
   std::byte* const data = static_cast<std::byte*>(raw.data);
   const Tensor view = {data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
   if (!has_its_storage(object, view)) return {};
@@ -173,7 +208,13 @@ std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
   return views;
 }
 
-void mark_written(nb::handle tensors) { torch.increment_version(tensors); }
+void mark_written(nb::handle tensors) {
+  if (!symbols) return void(torch.increment_version(tensors));
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors.ptr()); ++i) {
+    const Symbols::Handle tensor = Symbols::handle(PyTuple_GET_ITEM(tensors.ptr(), i));
+    if (!symbols->is_inference(tensor)) symbols->bump_version(tensor);
+  }
+}
 
 nb::object new_result(const Call& call, nb::handle input, const Tensor& view, int size) {
   std::vector<int64_t> shape;
@@ -214,6 +255,8 @@ OwnedCall::OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, boo
 void bind_tensors(nb::module_& module) {
   module.def("use_torch", use_torch, "tensor_type"_a, "parameter_type"_a, "increment_version"_a,
              "Must be called before any function that takes tensors.");
+  module.def("use_symbols", use_symbols, "addresses"_a.none());
+  module.def("uses_symbols", [] { return symbols.has_value(); });
   module.def("vector_path", [] { return vector_path().name; });
   module.def(
       "reductions",
