@@ -20,6 +20,23 @@ constexpr Seconds kSpinFor = 200us;
 constexpr int kMostYields = 8;
 constexpr Seconds kLongestNap = 50ms;
 
+constexpr Seconds kBetweenMoves = 20ms;
+
+// Two ranks that take turns on one CPU look like one task, so the kernel may leave them there with
+// another CPU idle. Excluding this CPU for a moment makes it move this thread.
+bool move_to_another_cpu(Clock::time_point now) {
+  thread_local Clock::time_point last_move;
+  if (now - last_move < kBetweenMoves) return false;
+  last_move = now;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) != 0) return false;
+  cpu_set_t others = allowed;
+  CPU_CLR(sched_getcpu(), &others);
+  if (sched_setaffinity(0, sizeof others, &others) != 0) return false;
+  sched_setaffinity(0, sizeof allowed, &allowed);
+  return true;
+}
+
 }  // namespace
 
 void futex_wait(const void* word, uint32_t expected, Seconds limit) {
@@ -39,7 +56,7 @@ bool Pace::keep_going(bool in_the_way) {
     caller_.let_others_run();
   }
   if (crowded_) return yields_++ < kMostYields && sched_yield() == 0;
-  if (in_the_way || now - start_ >= kSpinFor) return false;
+  if (now - start_ >= kSpinFor || (in_the_way && !move_to_another_cpu(now))) return false;
   spins_ = kSpinsAtOnce;
   return true;
 }
