@@ -107,6 +107,8 @@ def _fast_paths() -> Rows:
     from jtcoll._native import cpu
 
     yield "vector reductions", cpu.vector_path()
+    through_python = "no: this Torch has moved its C++ functions, so small calls are slower"
+    yield "direct reads of tensors", "yes" if cpu.uses_symbols() else through_python
     import torch
 
     import jtcoll

@@ -3,6 +3,7 @@
 // A program names a group by a key, never by an address, since it may come from a cache on disk.
 // Python binds the key to a communicator for the length of each run.
 #include <nanobind/stl/shared_ptr.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #include <xla/ffi/api/ffi.h>
 
@@ -104,6 +105,20 @@ Tensor view(const ffi::AnyBuffer& buffer) {
           {shape.begin(), shape.size()}};
 }
 
+// XLA's large results are often fresh from the kernel, and faulting their pages in one by one takes
+// far longer than the collective. This is advice, which an older kernel ignores.
+void take_pages(const ffi::AnyBuffer& result) {
+  constexpr size_t kFromBytes = 1 << 20;
+  constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack.
+  if (result.size_bytes() < kFromBytes) return;
+  const size_t page = getpagesize();
+  std::byte* const data = static_cast<std::byte*>(result.untyped_data());
+  const size_t skipped = -reinterpret_cast<uintptr_t>(data) % page;
+  const size_t bytes = (result.size_bytes() - skipped) / page * page;
+  madvise(data + skipped, bytes, MADV_HUGEPAGE);
+  madvise(data + skipped, bytes, kPopulateWrite);
+}
+
 // The tokens only keep the calls in order. `fields` has Python's Call up to its tag, flattened.
 ffi::Error run_collective(ffi::Token, ffi::RemainingArgs arguments, ffi::Result<ffi::Token>,
                           ffi::RemainingRets results, int64_t key, ffi::Span<const int32_t> fields,
@@ -121,7 +136,9 @@ ffi::Error run_collective(ffi::Token, ffi::RemainingArgs arguments, ffi::Result<
       views.push_back(view(*arguments.get<ffi::AnyBuffer>(i)));
     }
     for (size_t i = 0; i < results.size(); ++i) {
-      views.push_back(view(**results.get<ffi::AnyBuffer>(i)));
+      const ffi::AnyBuffer result = **results.get<ffi::AnyBuffer>(i);
+      take_pages(result);
+      views.push_back(view(result));
     }
     const Call call = {.collective = Collective(fields[0]),
                        .op = Op(fields[1]),
