@@ -13,7 +13,8 @@ except ModuleNotFoundError as error:
     if error.name != "torchft":
         raise
     raise ModuleNotFoundError(
-        "jtcoll.torchft needs torchft. Install it with: pip install torchft", name="torchft"
+        "jtcoll.torchft needs torchft. Install it with: pip install 'jtcoll[torchft]'",
+        name="torchft",
     ) from None
 
 __all__ = ["ProcessGroupJtcoll"]
