@@ -9,7 +9,7 @@ cd "$(dirname "$0")/.."
 for name in "$@"; do
   case $name in
     gpu-target)
-      python=3.12 tests=(tests/mosaic/compiled_test.py tests/mosaic/launcher_test.py)
+      python=3.12 tests=(tests/mosaic/{compiled,kernels,launcher}_test.py)
       packages=(torch==2.11.0 jax==0.11.2 "jax-cuda13-plugin==0.11.2" nvidia-cuda-nvcc)
       export JTCOLL_TEST_REQUIRE_PLUGIN=1
       ;;
@@ -26,6 +26,6 @@ for name in "$@"; do
   uv pip install --quiet --python "$venv" --reinstall-package jtcoll \
     "${packages[@]}" pytest hypothesis .
   uv pip list --quiet --python "$venv" | grep -E '^(jax|torch) '
-  JAX_PLATFORMS=cpu "$venv/bin/python" -m pytest -q tests/compat tests/core "${tests[@]}" \
-    ${TESTS:-}
+  JAX_PLATFORMS=cpu "$venv/bin/python" -m pytest -q tests/{compat,core} "${tests[@]}" \
+    tests/interop/sharing_test.py tests/jax_ops/jit_faults_test.py tests/torch_ops/autograd_test.py
 done

@@ -22,7 +22,7 @@ from jtcoll import _arguments
 from jtcoll._backend import NAME, options
 from jtcoll._backend.collectives import Collectives
 from jtcoll._backend.messages import ANY_SOURCE, Messages
-from jtcoll._backend.operands import only, only_list, plain, plain_list
+from jtcoll._backend.operands import check_holds, only, only_list, plain, plain_list
 from jtcoll._backend.options import UNSET_TIMEOUT, Options
 from jtcoll._backend.ordering import Action, Queue
 from jtcoll._backend.work import FINISHED, Tensors
@@ -176,6 +176,17 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
         spread, single = self._at_root(name, chosen.root, parts, own)
         action = self._plan.route(f"gather to rank {chosen.root}", spread, single)
         return self._start(name, action, chosen, [own], parts)
+
+    def gather_single(
+        self, output: torch.Tensor, input: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> dist.Work:
+        parts = []
+        if options.read(("root",), args, kwargs, self._size).root == self._rank:
+            check_holds("gather", output, input, self._size)
+            parts = list(plain("gather", output).view(self._size, *input.shape).unbind())
+        return self.gather(parts, input, *args, **kwargs)
+
+    gather_into_tensor = gather_single
 
     def scatter(self, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> dist.Work:
         chosen, name = options.read(("root",), args, kwargs, self._size), "scatter"

@@ -35,6 +35,9 @@ class ProcessGroupBase(dist.ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:  # type: ignore[override, unused-ignore]
+        # Torch 2.16's recorder needs a C++ backend, and passes over a group that has no devices.
+        if sys._getframe(1).f_code.co_name == "_maybe_attach_flight_recorder":
+            return []
         return [torch.device("cpu")]
 
     def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:

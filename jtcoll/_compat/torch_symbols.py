@@ -10,8 +10,8 @@ import os
 import torch
 
 # In the order of the native module's `Symbols`.
-_NAMES = (
-    "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor",
+_TO_DLPACK = "_ZN2at17toDLPackNonOwningERKNS_6TensorEP8DLTensor"
+_OTHERS = (
     "_ZNK3c1010TensorImpl13requires_gradEv",
     "_ZN2at6native6is_negERKNS_6TensorE",
     "_ZN2at6native7is_conjERKNS_6TensorE",
@@ -24,7 +24,9 @@ def find() -> list[int] | None:
     """The functions' addresses, or None if this Torch lacks one or lays its tensors out anew."""
     try:
         library = ctypes.CDLL(torch._C.__file__, os.RTLD_NOLOAD)
-        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in _NAMES]
+        # By 2.16 it has gained a flag, `read_only`.
+        names = (_TO_DLPACK if hasattr(library, _TO_DLPACK) else _TO_DLPACK + "b", *_OTHERS)
+        addresses = [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
     except (OSError, AttributeError):
         return None
     # An at::Tensor is one pointer, which must come straight after the Python object's header.

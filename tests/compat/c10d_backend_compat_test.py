@@ -69,9 +69,15 @@ class BackendCompatTest(absltest.TestCase):
             name
             for name, method in vars(dist.ProcessGroup).items()
             if re.search(r"-> \S*Work\b", method.__doc__ or "")
+            and name != "reconfigure"  # Optional: Torch asks supports_reconfigure first.
             and not any(name in vars(each) for each in (ours, c10d_backend.ProcessGroupBase))
         ]
         self.assertEmpty(inherited, "Torch's ProcessGroup has new methods, or new names.")
+
+    def test_gather_into_one_tensor(self):
+        group, out = self.init("jtcoll"), torch.zeros(3)
+        group.gather_single(out, torch.arange(3.0), dist.GatherOptions()).wait()
+        self.assertEqual(out.tolist(), [0, 1, 2])
 
     def test_a_failed_future_raises_in_python_and_in_cxx(self):
         c10d_backend.fail_future(future := torch.futures.Future(), KeyError("the cause"))

@@ -53,7 +53,7 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
 // an at::Tensor by reference, or else the TensorImpl that it points to. Any may throw.
 struct Symbols {
   using Handle = const void* const*;
-  void (*to_dlpack)(Handle, DLTensor*);
+  void (*to_dlpack)(Handle, DLTensor*, bool read_only);  // An older one ignores that register.
   bool (*requires_grad)(const void* implementation);
   bool (*is_neg)(Handle);
   bool (*is_conj)(Handle);
@@ -108,7 +108,7 @@ bool lacks(nb::handle method, nb::handle tensor) {
 bool read_through_symbols(nb::handle object, DLTensor& raw) {
   const Symbols::Handle tensor = Symbols::handle(object);
   try {
-    symbols->to_dlpack(tensor, &raw);
+    symbols->to_dlpack(tensor, &raw, false);
     return !symbols->requires_grad(*tensor) && !symbols->is_neg(tensor) &&
            !symbols->is_conj(tensor);
   } catch (const std::exception&) {
