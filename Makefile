@@ -13,8 +13,9 @@ IN_VENV := PATH="$(abspath $(VENV))/bin:$$PATH"
 demo: install
 	$(PYTHON) -m jtcoll run -n 2 examples/hello.py
 
+# Hides any GPU, so that the result is the same everywhere. test-gpu covers the hardware.
 test: install
-	JAX_PLATFORMS=cpu $(PYTHON) -m pytest $(TESTS)
+	CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu $(PYTHON) -m pytest $(TESTS)
 
 # Installs nothing: a GPU machine has its own builds of Torch and JAX, and may be offline.
 test-gpu:
