@@ -1,5 +1,6 @@
 """Takes a user's pytree apart, and hands its leaves to the rules of their framework."""
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -19,10 +20,14 @@ T = TypeVar("T")
 def apply(collective: Collective, x: T, group: Group | None, out: Any, **arguments: Any) -> T:
     """torch.compile traces this function, and those that it calls before the Torch rules."""
     call = table.make_call(collective, _group.resolve(group).size, **arguments)
+    if type(x) is dict and (out is None or out is x) and torch_state.is_unobserved():
+        result = _try_flat_dict(_group.resolve(group), call, x, in_place=out is x)
+        if result is not None:
+            return cast(T, result)
     leaves, structure = _tree.flatten(x)
     paths = structure.paths()
     if not _is_flat(paths):
-        call = table.tagged(call, "x" + "\nx".join(paths))
+        call = table.tagged(call, _tag_of(paths))
 
     results: Sequence[Any]
     if _is_for_jax(call, leaves, paths):
@@ -46,6 +51,35 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     else:
         results = _run_eagerly(_group.resolve(group), call, leaves, outputs, paths)
     return cast(T, structure.unflatten(results) if out is None else out)
+
+
+def _tag_of(paths: Sequence[str]) -> str:
+    return "x" + "\nx".join(paths)
+
+
+def _try_flat_dict(
+    group: Group, call: Call, x: dict[Any, Any], *, in_place: bool
+) -> dict[Any, Any] | None:
+    """A state dict comes back at every step, and taking it apart costs more than sending it."""
+    layout = _layout_of(tuple(x))
+    if layout is None:
+        return None
+    names, tag = layout
+    leaves = [x[name] for name in names]
+    call = table.tagged(call, tag)
+    results = cpu.shortcut_leaves(group, call, leaves, leaves if in_place else None)
+    if results is None:
+        return None
+    return x if in_place else x | dict(zip(names, results, strict=True))
+
+
+@functools.lru_cache(maxsize=32)
+def _layout_of(keys: tuple[Any, ...]) -> tuple[list[str], str] | None:
+    """The order and the tag of a flat dict. Other keys can be equal and yet print differently."""
+    if set(map(type, keys)) != {str}:
+        return None
+    names, structure = _tree.flatten({key: key for key in keys})
+    return names, _tag_of(structure.paths())
 
 
 def _is_flat(paths: Sequence[str]) -> bool:

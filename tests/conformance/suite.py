@@ -231,6 +231,18 @@ class Conformance:
             for leaf, each in zip(leaves, inputs, strict=True):
                 self.assertResult(leaf, collective, each, **arguments)
 
+    def test_flat_dicts_pair_by_key_whichever_route_a_rank_takes(self):
+        inputs = {name: self.inputs((3,), seed=seed) for seed, name in enumerate("bac")}
+        names = list(inputs)[:: -1 if self.rank % 2 else 1]
+        kind = collections.OrderedDict if self.rank == 1 else dict
+        tree = kind((name, inputs[name][self.rank].clone()) for name in names)
+        fresh = self.call("all_reduce", tree)
+        self.assertEqual(list(fresh), names)
+        self.assertIs(self.call("all_reduce", tree, out=tree), tree)
+        for name in names:
+            self.assertResult(fresh[name], "all_reduce", inputs[name])
+            self.assertResult(tree[name], "all_reduce", inputs[name])
+
     def test_sequences_of_many_small_tensors(self):
         inputs = [self.inputs((i % 7, i % 5), seed=i) for i in range(200)]
         own = [each[self.rank].clone() for each in inputs]
