@@ -21,7 +21,7 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     """torch.compile traces this function, and those that it calls before the Torch rules."""
     call = table.make_call(collective, _group.resolve(group).size, **arguments)
     if type(x) is dict and (out is None or out is x) and torch_state.is_unobserved():
-        result = _try_flat_dict(_group.resolve(group), call, x, in_place=out is x)
+        result = _try_flat_dict(_group.resolve(group), call, cast(Any, x), in_place=out is x)
         if result is not None:
             return cast(T, result)
     leaves, structure = _tree.flatten(x)
