@@ -40,6 +40,12 @@ class ProcessGroupBase(dist.ProcessGroup):
             return []
         return [torch.device("cpu")]
 
+    def _get_backend(self, device: torch.device) -> Any:
+        # Torch 2.16 asks the backend whether it coalesces. Other callers expect the error.
+        if sys._getframe(1).f_code.co_name == "batch_isend_irecv":
+            return None
+        return super()._get_backend(device)
+
     def _allgather_base(self, *args: Any, **kwargs: Any) -> Any:
         return self.all_gather_single(*args, **kwargs)
 
