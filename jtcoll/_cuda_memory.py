@@ -18,7 +18,9 @@ def resolve(device: torch.device) -> torch.device:
     """Returns a CUDA device with its index, or says what is missing."""
     if not torch.cuda.is_available():
         lack = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-        raise JtcollError(f"This needs a CUDA GPU, and this Torch ({torch.__version__}) {lack}.")
+        raise JtcollError(
+            f'This needs a CUDA GPU, and this Torch ({torch.__version__}) {lack}. Use device="cpu".'
+        )
     return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
 
 

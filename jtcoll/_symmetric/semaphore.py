@@ -49,7 +49,9 @@ class Semaphore:
         if self._on_cpu:
             cpu.signal(self._addresses[peer] + slot * _COUNTER_BYTES, inc)
         else:
-            tensors.cuda().signal(self._counters[peer], slot, inc)
+            from jtcoll.mosaic import _semaphore  # It loads JAX.
+
+            _semaphore.signal(self._counters[peer], slot, inc)
 
     def wait(
         self, value: int = 1, *, slot: int = 0, decrement: bool = True, timeout: Timeout = None
@@ -66,8 +68,10 @@ class Semaphore:
         if self._on_cpu:
             reached = self._wait_on_cpu(slot, value, bool(decrement), seconds)
         else:
+            from jtcoll.mosaic import _semaphore
+
             counters = self._counters[members.rank]
-            reached = tensors.cuda().wait(
+            reached = _semaphore.wait(
                 counters, slot, value, bool(decrement), seconds, self._check_peers
             )
         if not reached:

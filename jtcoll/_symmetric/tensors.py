@@ -1,19 +1,17 @@
 """Symmetric tensors: one on each rank, of one shape, each of which the others can reach."""
 
-import importlib
 import math
 import weakref
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from jtcoll import _arguments, _group
+from jtcoll import _arguments, _cuda_memory, _group
 from jtcoll._compat import torch_state
 from jtcoll._group import Group
 from jtcoll._membership import segment_part
 from jtcoll._native import cpu
-from jtcoll.errors import JtcollError, MismatchError
+from jtcoll.errors import MismatchError
 
 # For each CUDA allocation, by the storage of this rank's buffer: that buffer's offset, and the
 # others' buffers. Its own is left out, or the entry would keep its key alive.
@@ -55,10 +53,10 @@ def symmetric_empty(
     if device.type == "cpu":
         buffer = members.allocate(nbytes)[group.rank]
     else:
-        buffers = cuda().allocate(group, nbytes, device)
+        buffers = _cuda_memory.allocate(members, nbytes, device)
         buffer = buffers[group.rank]
         others = [None if each is buffer else each for each in buffers]
-        _cuda_peers[buffer.untyped_storage()] = buffer.storage_offset(), others
+        _cuda_peers[buffer.untyped_storage()] = int(buffer.storage_offset()), others
     offset = buffer.storage_offset() // dtype.itemsize
     strides = torch.empty(shape, device="meta").stride()
     return buffer.new_empty(0, dtype=dtype).set_(buffer.untyped_storage(), offset, shape, strides)
@@ -99,11 +97,6 @@ def peer_view(tensor: torch.Tensor, rank: int) -> torch.Tensor:
     return view.set_(buffer.untyped_storage(), offset, tensor.shape, tensor.stride())
 
 
-def cuda() -> Any:
-    """The CUDA half of this package, which loads JAX."""
-    return importlib.import_module("jtcoll._symmetric.cuda")
-
-
 def _read_device(given: str | torch.device) -> torch.device:
     try:
         device = torch.device(given)
@@ -111,12 +104,4 @@ def _read_device(given: str | torch.device) -> torch.device:
         device = None
     if device is None or device.type not in ("cpu", "cuda"):
         raise ValueError(f'device must be "cpu" or "cuda", got {given!r}.')
-    if device.type == "cpu":
-        return device
-    if not torch.cuda.is_available():
-        lack = "sees no GPU" if torch.version.cuda else "was built without CUDA"
-        raise JtcollError(
-            f'device="cuda" needs a GPU, and this Torch ({torch.__version__}) {lack}. '
-            'Use device="cpu".'
-        )
-    return device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+    return device if device.type == "cpu" else _cuda_memory.resolve(device)

@@ -27,6 +27,7 @@ _idle: dict[tuple[int, int, bool], list[_Waiter]] = collections.defaultdict(list
 
 
 def signal(counters: torch.Tensor, slot: int, inc: int) -> None:
+    """Queues an addition to a counter, after the current stream's earlier work."""
     _signaller(counters.device.index, len(counters))([counters, slot, inc])
 
 
@@ -38,6 +39,10 @@ def wait(
     timeout: float,
     check_peers: Callable[[], None],
 ) -> bool:
+    """Holds the current stream and the caller until a counter reaches `value`, or time is up.
+
+    `check_peers` is called meanwhile, and raises to end the wait.
+    """
     index, slots = counters.device.index, len(counters)
     # Loading a kernel waits for running ones, so the one that could end this wait loads first.
     _signaller(index, slots)

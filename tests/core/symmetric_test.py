@@ -174,7 +174,7 @@ class SymmetricTest(testing.MultiProcessTestCase):
     def test_cuda_without_a_gpu_says_what_is_missing(self):
         if torch.cuda.is_available():
             self.skipTest("This machine has a GPU.")
-        with self.assertRaisesRegex(jtcoll.JtcollError, "needs a GPU"):
+        with self.assertRaisesRegex(jtcoll.JtcollError, "needs a CUDA GPU"):
             jtcoll.Semaphore(device="cuda")
 
 
