@@ -31,6 +31,13 @@ Communicator::Communicator(int fd, Options options)
 
 Communicator::~Communicator() { close(); }
 
+bool Communicator::shares_cpu_with(int peer) const {
+  std::atomic<int>& own = ranks_[rank_].waited_on;
+  const int cpu = sched_getcpu() + 1;
+  if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
+  return ranks_[peer].waited_on.load(std::memory_order_relaxed) == cpu;
+}
+
 void Communicator::fail(const Error& error) {
   if (roster_.in_forked_child()) return;
   roster_.report(error);
@@ -130,7 +137,7 @@ void Exchange::wait_for_peers(int missing) {
   Pace pace(caller_, group_.timeout(), group_.crowded_);
   try {
     while ((missing = first_missing(missing)) < group_.size_) {
-      if (pace.stay_awake([&] { return shares_cpu_with(missing); })) continue;
+      if (pace.stay_awake([&] { return group_.shares_cpu_with(missing); })) continue;
       const uint32_t armed = bell.arm();
       fail_if_hopeless(pace);
       if (first_missing(missing) == group_.size_) break;
@@ -148,13 +155,6 @@ void Exchange::wait_for_peers(int missing) {
                       {name}));
     throw;
   }
-}
-
-bool Exchange::shares_cpu_with(int peer) const {
-  std::atomic<int>& own = group_.ranks_[group_.rank_].waited_on;
-  const int cpu = sched_getcpu() + 1;
-  if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
-  return group_.ranks_[peer].waited_on.load(std::memory_order_relaxed) == cpu;
 }
 
 // Each cause is seen first and the posts after it: a peer may finish this step and then go.

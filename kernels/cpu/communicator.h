@@ -72,6 +72,9 @@ class Communicator {
   const Roster& roster() const { return roster_; }
   std::vector<std::string> recent_calls(int rank) const { return ranks_[rank].recorder.recent(); }
 
+  // Notes the CPU on which this rank is waiting, and says whether `peer` last waited there too.
+  bool shares_cpu_with(int peer) const;
+
   // Zeroed bytes for each rank's point-to-point inbox. No page is touched until it is used.
   static constexpr size_t kMailboxBytes = 520 * 1024;
   std::byte* mailbox_area(int rank) const { return ranks_[rank].mailbox; }
@@ -156,7 +159,6 @@ class Exchange {
   void check_none_gave_up_by(uint64_t step) const;
   int first_missing(int from) const;
   void wait_for_peers(int missing);
-  bool shares_cpu_with(int peer) const;
   void fail_if_hopeless(const Pace& pace);
   Error timeout_error() const;
   [[noreturn]] void throw_mismatch();

@@ -89,7 +89,6 @@ class Inbox {
 
   alignas(128) Bell bell;  // The owner's: it rings for a new cell here, and for room elsewhere.
   std::atomic<uint64_t> awaited;  // What the owner is asleep on, for other ranks' errors.
-  std::atomic<int> waited_on;     // One more than the CPU on which the owner last waited.
 
  private:
   // Signed, since the ticket may be stale.

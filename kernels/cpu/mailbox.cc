@@ -1,7 +1,5 @@
 #include "mailbox.h"
 
-#include <sched.h>
-
 #include <algorithm>
 
 namespace jtcoll {
@@ -139,12 +137,9 @@ bool Mailbox::wait_until(Ready ready, Seconds limit, Caller& caller, const Trans
 }
 
 bool Mailbox::shares_cpu_with(int peer) const {
-  std::atomic<int>& own = inbox(group_.rank()).waited_on;
-  const int cpu = sched_getcpu() + 1;
-  if (own.load(std::memory_order_relaxed) != cpu) own.store(cpu, std::memory_order_relaxed);
   for (int rank = 0; rank < group_.size(); ++rank) {
     if (rank == group_.rank() || (rank != peer && peer != kAnySource)) continue;
-    if (inbox(rank).waited_on.load(std::memory_order_relaxed) == cpu) return true;
+    if (group_.shares_cpu_with(rank)) return true;
   }
   return false;
 }
