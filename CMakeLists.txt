@@ -32,6 +32,10 @@ find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_folder}/cmake)
 file(GLOB bindings CONFIGURE_DEPENDS kernels/cpu/python/*.cc)
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_cpu PRIVATE jtcoll_core)
+# A small call spends a tenth of its time going from file to file.
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_lto)
+set_target_properties(_cpu jtcoll_core PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})
 target_include_directories(_cpu SYSTEM PRIVATE ${dlpack_folder}/include ${jaxlib_folder}/include)
 nanobind_add_stub(_cpu_stub MODULE _cpu OUTPUT _cpu.pyi PYTHON_PATH $<TARGET_FILE_DIR:_cpu> DEPENDS _cpu)
 

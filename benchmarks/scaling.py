@@ -39,14 +39,22 @@ def pytrees():
     for length in (16, 256, 4096):
         tensors = [torch.zeros(length) for _ in range(200)]
         named = {f"layer{i}": tensor for i, tensor in enumerate(tensors)}
+        nested = {
+            f"block{i}": {
+                "weights": tensors[i : i + 2],
+                "norm": {"scale": tensors[i + 2], "bias": tensors[i + 3]},
+            }
+            for i in range(0, 200, 4)
+        }
         times = medians(
             {
                 "flat": lambda tensors=tensors: in_place(torch.cat(tensors))(),
                 "list": in_place(tensors),
                 "dict": in_place(named),
+                "nested": in_place(nested),
             }
         )
-        ratios = (f"{name} {times[name] / times['flat']:.2f}" for name in ("list", "dict"))
+        ratios = (f"{name} {times[name] / times['flat']:.2f}" for name in list(times)[1:])
         yield (
             f"200 tensors of {length:>4} floats, time over cat and a flat call "
             f"({times['flat'] * 1e6:.0f} µs): {', '.join(ratios)}"

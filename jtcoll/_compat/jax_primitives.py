@@ -14,14 +14,6 @@ from jax._src.interpreters import mlir, pxla
 _SAVING_TOKENS_CRASHES = jaxlib.version.__version_info__ < (0, 11, 2)
 
 
-def is_tracing() -> bool:
-    """The opposite of core.trace_state_clean, whose four calls would double a barrier's time."""
-    return (
-        core.trace_state_strong_ref.value is not core.eval_trace
-        or core.axis_env_state.value is not core.top_axis_env
-    )
-
-
 def allow_everywhere(effect: type[Any], *, ordered: bool) -> None:
     """Lets an effect pass through every transform, and keeps it where its result is unused."""
     kinds = [

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad, profiler
-from torch.compiler import is_dynamo_compiling
 from torch.utils import _python_dispatch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -15,15 +14,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 # What torch.autograd.graph.increment_version calls, at a third of the cost.
 increment_version = torch._C._increment_version
 
-
-def is_unobserved() -> bool:
-    """Whether an operation may bypass Torch: nothing traces, profiles or carries tangents."""
-    return not (
-        is_dynamo_compiling()
-        or profiler._is_profiler_enabled
-        or forward_ad._current_level >= 0
-        or _python_dispatch._is_in_torch_dispatch_mode
-    )
+# A module, its variable, and its value while nothing profiles, carries tangents or traces.
+OBSERVERS = (
+    (profiler, "_is_profiler_enabled", False),
+    (forward_ad, "_current_level", -1),
+    (_python_dispatch, "_is_in_torch_dispatch_mode", False),
+)
 
 
 def is_profiling() -> bool:

@@ -2,17 +2,16 @@
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar, cast
 
 import torch
 
 from jtcoll import _group, _tree
-from jtcoll._compat import torch_state
 from jtcoll._engines.protocol import Call, Collective
 from jtcoll._group import Group
 from jtcoll._native import cpu
-from jtcoll._ops import table, targets, torch_rules
+from jtcoll._ops import plain_trees, table, targets, torch_rules
 
 T = TypeVar("T")
 
@@ -20,14 +19,14 @@ T = TypeVar("T")
 def apply(collective: Collective, x: T, group: Group | None, out: Any, **arguments: Any) -> T:
     """torch.compile traces this function, and those that it calls before the Torch rules."""
     call = table.make_call(collective, _group.resolve(group).size, **arguments)
-    if type(x) is dict and (out is None or out is x) and torch_state.is_unobserved():
-        result = _try_flat_dict(_group.resolve(group), call, cast(Any, x), in_place=out is x)
+    compiling = torch.compiler.is_dynamo_compiling()
+    if not compiling and not isinstance(x, torch.Tensor):
+        result = plain_trees.attempt(_group.resolve(group), call, x, out)
         if result is not None:
             return cast(T, result)
     leaves, structure = _tree.flatten(x)
     paths = structure.paths()
-    if not _is_flat(paths):
-        call = table.tagged(call, _tag_of(paths))
+    call = plain_trees.tagged(call, plain_trees.tag_of(paths))
 
     results: Sequence[Any]
     if _is_for_jax(call, leaves, paths):
@@ -44,7 +43,7 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     outputs = None
     if out is not None:
         outputs = leaves if out is x else _leaves_of_out(out, paths)
-    if torch.compiler.is_dynamo_compiling():
+    if compiling:
         from jtcoll._ops import torch_compile
 
         results = torch_compile.run(targets.target_of(group), call, leaves, outputs, paths)
@@ -53,48 +52,11 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
     return cast(T, structure.unflatten(results) if out is None else out)
 
 
-def _tag_of(paths: Sequence[str]) -> str:
-    return "x" + "\nx".join(paths)
-
-
-def _try_flat_dict(
-    group: Group, call: Call, x: dict[Any, Any], *, in_place: bool
-) -> dict[Any, Any] | None:
-    """A state dict comes back at every step, and taking it apart costs more than sending it."""
-    layout = _layout_of(tuple(x))
-    if layout is None:
-        return None
-    names, tag = layout
-    leaves = [x[name] for name in names]
-    call = table.tagged(call, tag)
-    results = cpu.shortcut_leaves(group, call, leaves, leaves if in_place else None)
-    if results is None:
-        return None
-    return x if in_place else x | dict(zip(names, results, strict=True))
-
-
-@functools.lru_cache(maxsize=32)
-def _layout_of(keys: tuple[Any, ...]) -> tuple[list[str], str] | None:
-    """The order and the tag of a flat dict. Other keys can be equal and yet print differently."""
-    if set(map(type, keys)) != {str}:
-        return None
-    names, structure = _tree.flatten({key: key for key in keys})
-    return names, _tag_of(structure.paths())
-
-
-def _is_flat(paths: Sequence[str]) -> bool:
-    """A bare array or a flat sequence has no tag, as in the native shortcut."""
-    return paths == [""] or all(path == f"[{i}]" for i, path in enumerate(paths))
-
-
 def _run_eagerly(
     group: Group, call: Call, leaves: list[Any], outputs: list[Any] | None, paths: Sequence[str]
 ) -> Sequence[Any]:
-    if torch_state.is_unobserved():
-        results: list[Any] | None = cpu.shortcut_leaves(group, call, leaves, outputs)
-        if results is not None:
-            return results
-    return torch_rules.run(group, call, leaves, outputs, paths)
+    results: list[Any] | None = cpu.try_leaves(group, call, leaves, outputs)
+    return torch_rules.run(group, call, leaves, outputs, paths) if results is None else results
 
 
 def _leaves_of_out(out: Any, paths: Sequence[str]) -> list[Any]:
@@ -107,24 +69,24 @@ def _leaves_of_out(out: Any, paths: Sequence[str]) -> list[Any]:
     return leaves
 
 
-def _is_tracing_if_loaded() -> bool:
-    global jax_is_tracing
-    if "jax" not in sys.modules:
-        return False
-    from jtcoll._compat import jax_primitives
-
-    jax_is_tracing = jax_primitives.is_tracing  # Later barriers skip this function.
-    return jax_is_tracing()
+def _jax_is_tracing() -> bool:
+    """Whether a JAX transform is running, which must record even a call that has no arrays."""
+    if "jax" in sys.modules:
+        _watch_jax()
+    return cpu.jax_may_be_tracing()
 
 
-# Whether a JAX transform is running, which must record even a call that has no arrays.
-jax_is_tracing: Callable[[], bool] = _is_tracing_if_loaded
+@functools.cache
+def _watch_jax() -> None:
+    from jtcoll._compat import jax_trace
+
+    cpu.watch_jax(*jax_trace.probe())
 
 
 def _is_for_jax(call: Call, leaves: Sequence[Any], paths: Sequence[str]) -> bool:
     """Raises unless the leaves are all Torch's or all JAX's."""
     if not leaves:
-        return not torch.compiler.is_dynamo_compiling() and jax_is_tracing()
+        return not torch.compiler.is_dynamo_compiling() and _jax_is_tracing()
     of_torch = [isinstance(leaf, torch.Tensor) for leaf in leaves]
     if all(of_torch):
         return False

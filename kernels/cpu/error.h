@@ -30,7 +30,7 @@ std::string concat(const Parts&... parts) {
 // "rank 1" or "ranks 0, 2".
 inline std::string list_ranks(const std::vector<int>& ranks) {
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (size_t i = 0; i < ranks.size(); ++i) text += (i ? ", " : "") + std::to_string(ranks[i]);
+  for (size_t i = 0; i < ranks.size(); ++i) text += concat(i ? ", " : "", ranks[i]);
   return text;
 }
 

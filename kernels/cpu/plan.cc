@@ -28,31 +28,44 @@ bool same_blocks(const Blocks& a, const Blocks& b) {
 
 }  // namespace
 
-void result_shape(const Call& call, const Tensor& input, int size, std::vector<int64_t>& shape) {
-  const CollectiveInfo& kind = info(call.collective);
-  shape.assign(input.shape.begin(), input.shape.end());
-  if (shape.empty() && call.collective == Collective::kAllGather) shape.push_back(1);
-  const auto length_along = [&](int given) -> int64_t& {
+ResultShape::ResultShape(const Call& call, const Tensor& input, int ranks) : given_(input.shape) {
+  static constexpr int64_t kOne = 1;
+  if (given_.empty() && call.collective == Collective::kAllGather) given_ = {&kOne, 1};
+  const auto checked = [&](int given) -> size_t {
     const int axis = resolve_axis(given, input);
-    if (axis < 0 || axis >= std::ssize(shape)) {
+    if (axis < 0 || axis >= std::ssize(given_)) {
       refuse(ErrorKind::kBadValue, call, describe_tensor(input.dtype, input.shape), " has no axis ",
              given, ".");
     }
-    return shape[axis];
+    return axis;
   };
-  if (kind.splits) {
-    int64_t& length = length_along(call.split_axis);
-    if (length % size) {
-      refuse(ErrorKind::kBadValue, call, size, " ranks cannot split a length of ", length, ".");
+  if (info(call.collective).splits) {
+    const size_t axis = checked(call.split_axis);
+    if (given_[axis] % ranks) {
+      refuse(ErrorKind::kBadValue, call, ranks, " ranks cannot split a length of ", given_[axis],
+             ".");
     }
-    length /= size;
+    split_ = {axis, given_[axis] / ranks};
   }
-  if (kind.joins) {
-    int64_t& length = length_along(call.concat_axis);
-    if (__builtin_mul_overflow(length, size, &length)) {
+  if (info(call.collective).joins) {
+    Change joined = {checked(call.concat_axis)};
+    if (__builtin_mul_overflow((*this)[joined.axis], ranks, &joined.length)) {
       refuse(ErrorKind::kBadValue, call, "the result's length would not fit in 64 bits.");
     }
+    joined_ = joined;
   }
+}
+
+bool ResultShape::operator==(std::span<const int64_t> shape) const {
+  size_t axis = 0;
+  return shape.size() == size() &&
+         std::ranges::all_of(shape, [&](int64_t length) { return length == (*this)[axis++]; });
+}
+
+std::vector<int64_t> ResultShape::lengths() const {
+  std::vector<int64_t> lengths;
+  for (size_t axis = 0; axis < size(); ++axis) lengths.push_back((*this)[axis]);
+  return lengths;
 }
 
 Plan::Plan(const Call& call, int rank, int size) : call_(call), rank_(rank) {
@@ -61,30 +74,28 @@ Plan::Plan(const Call& call, int rank, int size) : call_(call), rank_(rank) {
   if (call.inputs.size() != call.outputs.size()) {
     refuse(ErrorKind::kBadValue, call, "each input needs one output.");
   }
-  leaves_.reserve(call.inputs.size());
-  std::vector<int64_t> reshaped;
+  const bool several = call.inputs.size() > 1;
+  if (several) several_leaves_.reserve(call.inputs.size());
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const Tensor &input = call.inputs[i], &output = call.outputs[i];
-    std::span<const int64_t> shape = input.shape;
-    if (kind.splits || kind.joins) {
-      result_shape(call, input, size, reshaped);
-      shape = reshaped;
-    }
-    if (output.dtype != input.dtype || !std::ranges::equal(output.shape, shape)) {
-      refuse(ErrorKind::kBadValue, call, "out must be ", describe_tensor(input.dtype, shape), ".");
+    const ResultShape shape(call, input, size);
+    if (output.dtype != input.dtype || shape != output.shape) {
+      refuse(ErrorKind::kBadValue, call, "out must be ",
+             describe_tensor(input.dtype, shape.lengths()), ".");
     }
     const ReduceFn reduce = kind.reduces ? vector_path().find(input.dtype, call.op) : nullptr;
     if (kind.reduces && !reduce) {
       refuse(ErrorKind::kBadType, call, info(input.dtype).name, " has no ",
              kOpNames[static_cast<int>(call.op)], ".");
     }
-    if (std::ranges::count(shape, 0)) continue;
+    if (std::ranges::count(output.shape, 0)) continue;
 
     const size_t position = (bytes_ + kLargestElement - 1) / kLargestElement * kLargestElement;
-    const Leaf& leaf = leaves_.emplace_back(
-        Leaf{Blocks(input, resolve_axis(call.split_axis, input), kind.splits ? size : 1),
-             Blocks(output, resolve_axis(call.concat_axis, input), kind.joins ? size : 1), position,
-             reduce});
+    Leaf made = {Blocks(input, resolve_axis(call.split_axis, input), kind.splits ? size : 1),
+                 Blocks(output, resolve_axis(call.concat_axis, input), kind.joins ? size : 1),
+                 position, reduce};
+    const Leaf& leaf = several ? several_leaves_.emplace_back(std::move(made))
+                               : only_leaf_.emplace(std::move(made));
     bytes_ = position + leaf.input.block_bytes();
     if (leaf.output.may_repeat_elements()) {
       refuse(ErrorKind::kBadValue, call,
@@ -92,6 +103,7 @@ Plan::Plan(const Call& call, int rank, int size) : call_(call), rank_(rank) {
              "memory of its own, such as out.clone().");
     }
   }
+  leaves_ = only_leaf_ ? std::span(&*only_leaf_, 1) : std::span(several_leaves_);
   find_overlaps();
 }
 

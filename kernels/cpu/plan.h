@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "blocks.h"
@@ -33,12 +34,13 @@ class Plan {
  public:
   // Throws kBadValue or kBadType. Reads no tensor's data.
   Plan(const Call& call, int rank, int size);
+  Plan(const Plan&) = delete;
 
   // Copies each input that writing the outputs would spoil before it had been read.
   void protect_inputs();
 
   const Call& call() const { return call_; }
-  const std::vector<Leaf>& leaves() const { return leaves_; }
+  std::span<const Leaf> leaves() const { return leaves_; }
   size_t bytes() const { return bytes_; }
 
   // The range must be cut at multiples of kLargestElement.
@@ -60,13 +62,38 @@ class Plan {
 
   const Call& call_;
   int rank_;
-  std::vector<Leaf> leaves_;  // Those that are not empty.
+  // Those that are not empty. They lie in one of the next two, so that one tensor needs no heap.
+  std::span<Leaf> leaves_;
+  std::optional<Leaf> only_leaf_;
+  std::vector<Leaf> several_leaves_;
   size_t bytes_ = 0;
   std::vector<size_t> endangered_;
   std::vector<std::unique_ptr<std::byte[]>> copies_;
 };
 
-// The shape of the result for one of the call's inputs. Throws kBadValue.
-void result_shape(const Call& call, const Tensor& input, int size, std::vector<int64_t>& shape);
+// The shape of the result for one of a call's inputs, which must outlive it.
+class ResultShape {
+ public:
+  // Throws kBadValue.
+  ResultShape(const Call& call, const Tensor& input, int ranks);
+
+  size_t size() const { return given_.size(); }
+  int64_t operator[](size_t axis) const {
+    return axis == joined_.axis  ? joined_.length
+           : axis == split_.axis ? split_.length
+                                 : given_[axis];
+  }
+  bool operator==(std::span<const int64_t> shape) const;
+  std::vector<int64_t> lengths() const;
+
+ private:
+  struct Change {
+    size_t axis = SIZE_MAX;
+    int64_t length = 0;
+  };
+
+  std::span<const int64_t> given_;
+  Change split_, joined_;
+};
 
 }  // namespace jtcoll

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import mlir
 
-from jtcoll._compat import jax_primitives, jax_scan
+from jtcoll._compat import jax_primitives, jax_scan, jax_trace
 
 
 class Ordered(Effect):
@@ -80,8 +80,10 @@ class JaxPrimitivesTest(parameterized.TestCase):
         self.assertEqual(seen.count("ran"), 3, "Hoisting in lax.control_flow.loops has changed.")
 
     def test_trace_state(self):
+        get, holder, idle = jax_trace.probe()
+
         def look(x):
-            seen.append((jax_primitives.is_tracing(), jax_primitives.checks_varying_axes()))
+            seen.append((get(holder) is not idle, jax_primitives.checks_varying_axes()))
             return x
 
         mesh = jax.sharding.Mesh(np.array(jax.local_devices()[:1]), ("x",))
@@ -91,7 +93,7 @@ class JaxPrimitivesTest(parameterized.TestCase):
         self.assertEqual(
             seen,
             [(False, False), (True, False), (True, True)],
-            "core.trace_state_clean or config._check_vma has changed.",
+            "core.trace_state_strong_ref or config._check_vma has changed.",
         )
 
 

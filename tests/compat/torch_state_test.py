@@ -6,6 +6,7 @@ from torch.autograd import forward_ad
 from torch.utils.flop_counter import FlopCounterMode
 
 from jtcoll._compat import torch_state
+from jtcoll._native import cpu
 
 
 class TorchStateTest(absltest.TestCase):
@@ -15,10 +16,10 @@ class TorchStateTest(absltest.TestCase):
             ("forward_ad._current_level", forward_ad.dual_level(), torch_state.carries_tangents),
             ("The dispatch mode stack", FlopCounterMode(display=False), torch_state.is_intercepted),
         ):
-            before = notice(), torch_state.is_unobserved()
+            before = notice(), cpu.torch_is_observed()
             with observer:
-                during = notice(), torch_state.is_unobserved()
-            self.assertEqual((before, during), ((False, True), (True, False)), f"{name} has moved.")
+                during = notice(), cpu.torch_is_observed()
+            self.assertEqual((before, during), ((False, False), (True, True)), f"{name} has moved.")
 
     def test_transforms_are_noticed(self):
         inside = torch.func.vmap(lambda x: x + torch_state.is_in_transform())(torch.zeros(1))

@@ -6,7 +6,6 @@ from absl.testing import absltest, parameterized
 
 import jtcoll
 from jtcoll._compat import torch_symbols
-from jtcoll._engines.protocol import Collective
 from jtcoll._native import cpu
 
 
@@ -23,7 +22,7 @@ class TorchSymbolsTest(parameterized.TestCase):
         group = jtcoll.Group.from_store(dist.HashStore(), 0, 1)
 
         def shortcut(x, out=None):
-            return cpu.shortcut(group, int(Collective.ALL_REDUCE), x, out, "sum", 0, 0, 0)
+            return cpu.try_all_reduce(group, x, out, "sum")
 
         x, out = torch.arange(12.0).view(3, 4)[1:, ::2], torch.zeros(2, 2)
         version = out._version

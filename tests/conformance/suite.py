@@ -5,6 +5,7 @@ it can work out the right result alone.
 """
 
 import collections
+import functools
 import random
 import warnings
 
@@ -231,17 +232,27 @@ class Conformance:
             for leaf, each in zip(leaves, inputs, strict=True):
                 self.assertResult(leaf, collective, each, **arguments)
 
-    def test_flat_dicts_pair_by_key_whichever_route_a_rank_takes(self):
-        inputs = {name: self.inputs((3,), seed=seed) for seed, name in enumerate("bac")}
-        names = list(inputs)[:: -1 if self.rank % 2 else 1]
-        kind = collections.OrderedDict if self.rank == 1 else dict
-        tree = kind((name, inputs[name][self.rank].clone()) for name in names)
+    def test_plain_pytrees_pair_by_key_whichever_route_a_rank_takes(self):
+        inputs = [self.inputs((3,), seed=seed) for seed in range(4)]
+        # A defaultdict is taken apart in Python, and the others in C++.
+        kind = (dict, functools.partial(collections.defaultdict, list), collections.OrderedDict)[
+            self.rank % 3
+        ]
+
+        def tree_of(a, b, c, d):
+            items = [("b", [a, None]), (10, kind({"y": b, "x": (c,)})), (9, d)]
+            return kind(items[:: -1 if self.rank % 2 else 1])
+
+        tree = tree_of(*(each[self.rank].clone() for each in inputs))
+        out = tree_of(*torch.empty(4, 3))
         fresh = self.call("all_reduce", tree)
-        self.assertEqual(list(fresh), names)
+        self.assertIs(self.call("all_reduce", tree, out=out), out)
         self.assertIs(self.call("all_reduce", tree, out=tree), tree)
-        for name in names:
-            self.assertResult(fresh[name], "all_reduce", inputs[name])
-            self.assertResult(tree[name], "all_reduce", inputs[name])
+        for got in (fresh, out, tree):
+            leaves = got["b"][0], got[10]["y"], got[10]["x"][0], got[9]
+            self.assertEqual(repr(got), repr(tree_of(*leaves)))
+            for leaf, each in zip(leaves, inputs, strict=True):
+                self.assertResult(leaf, "all_reduce", each)
 
     def test_sequences_of_many_small_tensors(self):
         inputs = [self.inputs((i % 7, i % 5), seed=i) for i in range(200)]

@@ -3,12 +3,26 @@
 import collections
 import dataclasses
 
+import hypothesis
 import jax
+import torch
 from absl.testing import absltest
+from hypothesis import strategies as st
 
 from jtcoll import _tree
+from jtcoll._native import cpu
 
 Point = collections.namedtuple("Point", "x y")
+PLAIN_TREES = st.recursive(
+    st.none() | st.integers(0, 999).map(torch.tensor),
+    lambda children: st.one_of(
+        st.lists(children),
+        st.lists(children).map(tuple),
+        st.dictionaries(st.text(max_size=2) | st.integers(), children),
+        st.dictionaries(st.text(max_size=2), children, dict_class=collections.OrderedDict),
+    ),
+    max_leaves=12,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +52,26 @@ class TreeTest(absltest.TestCase):
     def test_anything_else_is_a_leaf(self):
         for leaf in ("text", {1, 2}, object()):
             self.assertEqual(_tree.flatten(leaf)[0], [leaf])
+
+
+class PlainTreeTest(absltest.TestCase):
+    @hypothesis.settings(derandomize=True, max_examples=100, deadline=None, database=None)
+    @hypothesis.given(PLAIN_TREES)
+    def test_cpp_finds_the_leaves_that_python_does_and_rebuilds_the_tree(self, tree):
+        outline, leaves = cpu.open_tree(tree)
+        self.assertCountEqual(map(id, leaves), map(id, _tree.flatten(tree)[0]))
+        self.assertEqual(repr(cpu.build_tree(outline, leaves)), repr(tree))
+
+    def test_an_ordered_dict_keeps_an_order_that_it_has_changed(self):
+        tree = collections.OrderedDict(a=torch.tensor(1), b=torch.tensor(2))
+        tree.move_to_end("a")
+        self.assertEqual(repr(cpu.build_tree(*cpu.open_tree(tree))), repr(tree))
+
+    def test_anything_else_is_left_to_python(self):
+        x, endless = torch.zeros(1), []
+        endless.append(endless)
+        for tree in ({True: x}, {1.0: x}, [Point(x, x)], [x, 1], collections.Counter(a=x), endless):
+            self.assertIsNone(cpu.open_tree(tree))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ namespace nb = nanobind;
 void bind_tensors(nb::module_& module);
 void bind_memory(nb::module_& module);
 void bind_communicator(nb::module_& module);
+void bind_bystanders(nb::module_& module);
+void bind_trees(nb::module_& module);
 void bind_shortcut(nb::module_& module);
 void bind_ffi(nb::module_& module);
 void bind_mailbox(nb::module_& module);
@@ -40,6 +42,9 @@ class PythonCaller final : public Caller {
   PyThreadState* released_ = nullptr;
 };
 
+// Whether it is a Tensor or a Parameter, and of no subclass.
+bool is_plain_tensor(nb::handle object);
+
 // A view of a plain Torch tensor, valid while the tensor lives and keeps its shape. Empty for
 // anything else: a subclass, a lazy sign or conjugate, a tensor that wants a gradient, one with no
 // storage or an unknown dtype, or, unless `any_device`, one that is not on the CPU.
@@ -48,8 +53,8 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device = false);
 // Views of a sequence of tensors. Throws kBadType where try_view is empty.
 std::vector<Tensor> view_all(nb::handle sequence, bool any_device = false);
 
-// Tells autograd that the tensors of a tuple were written. Each must have had a view.
-void mark_written(nb::handle tensors);
+// Tells autograd that a tensor was written. It must have had a view.
+void mark_written(nb::handle tensor);
 
 // A new row-major tensor for the result of `input`, of which `view` is the view.
 nb::object new_result(const Call& call, nb::handle input, const Tensor& view, int size);

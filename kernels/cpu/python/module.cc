@@ -65,6 +65,8 @@ NB_MODULE(_cpu, module) {
   bind_tensors(module);
   bind_memory(module);
   bind_communicator(module);
+  bind_bystanders(module);
+  bind_trees(module);
   bind_shortcut(module);
   bind_ffi(module);
   bind_mailbox(module);

@@ -3,16 +3,19 @@
 // It takes a plain CPU tensor, or a list or tuple of them. Whatever is unusual or wrong it declines
 // before it communicates, and leaves to Python, which handles it or words the error.
 #include "bindings.h"
+#include "bystanders.h"
 #include "collectives.h"
+#include "error.h"
 
 namespace jtcoll::python {
 namespace {
 
+Global world;
 PyObject* communicator_attribute;
 nb::handle communicator_type;
 PyObject* op_names[std::size(kOpNames)];
 
-bool read_op(PyObject* name, Op& op) {
+bool read(PyObject* name, Op& op) {
   if (!PyUnicode_CheckExact(name)) return false;
   PyObject** found = std::ranges::find(op_names, name);
   if (found == std::end(op_names)) {
@@ -23,7 +26,7 @@ bool read_op(PyObject* name, Op& op) {
   return found != std::end(op_names);
 }
 
-bool read_int(PyObject* object, int& value) {
+bool read(PyObject* object, int& value) {
   if (!PyLong_CheckExact(object)) return false;
   int overflow;
   const long wide = PyLong_AsLongAndOverflow(object, &overflow);
@@ -42,86 +45,114 @@ bool view_into(std::span<Tensor> views, PyObject* const* objects) {
 
 PyObject* const* items(const nb::object& tuple) { return PySequence_Fast_ITEMS(tuple.ptr()); }
 
-// Runs the call on `x` and `out`, which is null or as long. `views` has room for both. Returns a
-// tuple of the outputs, or null to decline.
-nb::object attempt(Communicator& communicator, Call& call, PyObject* const* x, PyObject* const* out,
-                   std::span<Tensor> views) {
+// Runs the call from `x` into `out`, which is as long. `views` holds those of `x`, with room for
+// those of `out`. Returns false to decline.
+bool attempt(Communicator& communicator, Call& call, PyObject* const* x, PyObject* const* out,
+             std::span<Tensor> views) {
   const size_t count = views.size() / 2;
-  const std::span<Tensor> inputs = views.first(count);
-  if (!view_into(inputs, x)) return {};
-  nb::object results = nb::steal(PyTuple_New(count));
-  if (!results) throw nb::python_error();
+  const bool in_place = std::equal(x, x + count, out);
+  if (!in_place && !view_into(views.last(count), out)) return false;
+  call.inputs = views.first(count);
+  call.outputs = in_place ? call.inputs : views.last(count);
   std::optional<Plan> plan;
   try {
-    for (size_t i = 0; i < count; ++i) {
-      nb::object result =
-          out ? nb::borrow(out[i]) : new_result(call, x[i], inputs[i], communicator.size());
-      PyTuple_SET_ITEM(results.ptr(), i, result.release().ptr());
-    }
-    const bool in_place = std::equal(x, x + count, items(results));
-    if (!in_place && !view_into(views.last(count), items(results))) return {};
-    call.inputs = inputs;
-    call.outputs = in_place ? inputs : views.last(count);
     plan.emplace(call, communicator.rank(), communicator.size());
+  } catch (const Error&) {
+    return false;
+  }
+  PythonCaller caller;
+  run(communicator, *plan, caller);
+  return true;
+}
+
+// Null if the call does not suit the tensor.
+nb::object try_new_result(const Call& call, nb::handle input, const Tensor& view, int size) {
+  try {
+    return new_result(call, input, view, size);
   } catch (const Error&) {
     return {};
   }
-  {
-    PythonCaller caller;
-    run(communicator, *plan, caller);
-  }
-  if (out && count > 0) mark_written(results);
-  return results;
 }
 
-nb::object on_tensor(Communicator& communicator, Call& call, PyObject* x, PyObject* out) {
+nb::object on_tensor(Communicator& communicator, Call& call, PyObject* x, nb::handle out) {
   Tensor views[2];
-  const nb::object results =
-      attempt(communicator, call, &x, out == Py_None ? nullptr : &out, views);
-  return results ? nb::borrow(items(results)[0]) : nb::none();
+  if (!view_into({views, 1}, &x)) return nb::none();
+  nb::object result =
+      out.is_none() ? try_new_result(call, x, views[0], communicator.size()) : nb::borrow(out);
+  PyObject* const written = result.ptr();
+  if (!written || !attempt(communicator, call, &x, &written, views)) return nb::none();
+  if (!out.is_none()) mark_written(out);
+  return result;
 }
 
 nb::object on_sequence(Communicator& communicator, Call& call, nb::handle x, nb::handle out) {
   if (!out.is_none() && !(out.type().is(x.type()) && nb::len(out) == nb::len(x))) return nb::none();
-  // These keep the tensors alive, whatever other threads do to the user's lists.
-  const nb::tuple inputs(x), outputs(out.is_none() || out.is(x) ? nb::handle(inputs) : out);
-  std::vector<Tensor> views(2 * inputs.size());
-  const nb::object results =
-      attempt(communicator, call, items(inputs), out.is_none() ? nullptr : items(outputs), views);
-  if (!results) return nb::none();
-  if (!out.is_none()) return nb::borrow(out);
-  return PyList_CheckExact(x.ptr()) ? nb::list(results) : results;
+  // The tuples keep the tensors alive, whatever other threads do to the user's lists.
+  const nb::tuple inputs(x);
+  const size_t count = inputs.size();
+  std::vector<Tensor> views(2 * count);
+  if (!view_into({views.data(), count}, items(inputs))) return nb::none();
+  nb::list made;
+  for (size_t i = 0; out.is_none() && i < count; ++i) {
+    const nb::object result = try_new_result(call, items(inputs)[i], views[i], communicator.size());
+    if (!result) return nb::none();
+    made.append(result);
+  }
+  const nb::tuple outputs(out.is_none() ? made : out.is(x) ? nb::handle(inputs) : out);
+  if (!attempt(communicator, call, items(inputs), items(outputs), views)) return nb::none();
+  if (out.is_none()) return PyList_CheckExact(x.ptr()) ? nb::object(made) : nb::object(outputs);
+  for (const nb::handle each : outputs) mark_written(each);
+  return nb::borrow(out);
 }
 
-nb::object shortcut(nb::handle group, int collective, nb::handle x, nb::handle out, nb::handle op,
-                    nb::handle root, nb::handle split_axis, nb::handle concat_axis) {
-  const nb::object holder = nb::getattr(group, communicator_attribute, nb::none());
-  Call call = {.collective = Collective(collective)};
-  if (!holder.type().is(communicator_type) || !read_op(op.ptr(), call.op) ||
-      !read_int(root.ptr(), call.root) || !read_int(split_axis.ptr(), call.split_axis) ||
-      !read_int(concat_axis.ptr(), call.concat_axis)) {
-    return nb::none();
-  }
+// What holds the group's communicator, or null if the call may not take the shortcut.
+nb::object holder_of(nb::handle group) {
+  if (group.is_none()) group = world.get();
+  if (!group || torch_is_observed()) return {};
+  nb::object holder = nb::steal(PyObject_GetAttr(group.ptr(), communicator_attribute));
+  if (!holder) PyErr_Clear();
+  return holder && holder.type().is(communicator_type) ? std::move(holder) : nb::object();
+}
+
+nb::object try_call(nb::handle group, Call& call, nb::handle x, nb::handle out) {
+  const nb::object holder = holder_of(group);
+  if (!holder) return nb::none();
   Communicator& communicator = *nb::inst_ptr<Communicator>(holder);
-  if (call.collective == Collective::kBarrier) {
-    {
-      PythonCaller caller;
-      agree(communicator, call, caller);
-    }
-    return nb::bool_(true);
-  }
   if (PyList_CheckExact(x.ptr()) || PyTuple_CheckExact(x.ptr())) {
     return on_sequence(communicator, call, x, out);
   }
-  return on_tensor(communicator, call, x.ptr(), out.ptr());
+  return on_tensor(communicator, call, x.ptr(), out);
 }
 
-nb::object shortcut_leaves(nb::handle group, nb::handle call, nb::list x, nb::handle out) {
-  const nb::object holder = nb::getattr(group, communicator_attribute, nb::none());
-  if (!holder.type().is(communicator_type)) return nb::none();
+// Takes the group, `x`, `out`, and then an argument for each of the call's `kFields`.
+template <Collective kCollective, auto... kFields>
+nb::object try_collective(nb::handle group, nb::handle x, nb::handle out,
+                          decltype((void)kFields, nb::handle())... arguments) {
+  Call call = {.collective = kCollective};
+  if (!(read(arguments.ptr(), call.*kFields) && ...)) return nb::none();
+  return try_call(group, call, x, out);
+}
+
+bool try_barrier(nb::handle group) {
+  const nb::object holder = holder_of(group);
+  if (!holder || jax_may_be_tracing()) return false;
+  PythonCaller caller;
+  agree(*nb::inst_ptr<Communicator>(holder), Call(), caller);
+  return true;
+}
+
+nb::object try_leaves(nb::handle group, nb::handle call, nb::list x, nb::handle out) {
   const OwnedCall owned(call, nb::tuple(), nb::none());
   Call with_tensors = owned.get();
-  return on_sequence(*nb::inst_ptr<Communicator>(holder), with_tensors, x, out);
+  return try_call(group, with_tensors, x, out);
+}
+
+template <Collective kCollective, auto... kFields>
+void bind_collective(nb::module_& module) {
+  const auto anything = nb::arg().none();
+  module.def(concat("try_", info(kCollective).name).c_str(),
+             try_collective<kCollective, kFields...>, anything, anything, anything,
+             ((void)kFields, anything)..., "Returns the result, or None to decline.");
 }
 
 }  // namespace
@@ -132,17 +163,21 @@ void bind_shortcut(nb::module_& module) {
   for (size_t i = 0; i < std::size(kOpNames); ++i) {
     op_names[i] = PyUnicode_InternFromString(kOpNames[i]);
   }
+  module.def(
+      "watch_world", [](nb::handle holder, nb::str name) { world = Global(holder, name); },
+      "Names the module's variable that holds the default group. A group has its Communicator, or "
+      "None, in `_shortcut`.");
+  bind_collective<Collective::kAllReduce, &Call::op>(module);
+  bind_collective<Collective::kReduceScatter, &Call::op, &Call::split_axis>(module);
+  bind_collective<Collective::kAllGather, &Call::concat_axis>(module);
+  bind_collective<Collective::kAllToAll, &Call::split_axis, &Call::concat_axis>(module);
+  bind_collective<Collective::kBroadcast, &Call::root>(module);
   const auto anything = nb::arg().none();
-  module.def("shortcut", shortcut, anything, nb::arg(), anything, anything, anything, anything,
-             anything, anything,
-             nb::sig("def shortcut(group: object, collective: int, x: object, out: object, "
-                     "op: object, root: object, split_axis: object, concat_axis: object, /) "
-                     "-> object"),
-             "Runs a collective on the Communicator in `group._shortcut`. None means declined.");
-  module.def("shortcut_leaves", shortcut_leaves, anything, nb::arg(), nb::arg(), anything,
-             nb::sig("def shortcut_leaves(group: object, call: object, x: object, out: object, /)"
+  module.def("try_barrier", try_barrier, anything, "Returns False to decline.");
+  module.def("try_leaves", try_leaves, anything, nb::arg(), nb::arg(), anything,
+             nb::sig("def try_leaves(group: object, call: object, x: object, out: object, /)"
                      " -> list[object] | None"),
-             "The same, for a pytree that Python has taken apart.");
+             "For a pytree that has been taken apart. Returns None to decline.");
 }
 
 }  // namespace jtcoll::python

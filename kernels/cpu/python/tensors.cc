@@ -178,9 +178,12 @@ void reduce_tensors(nb::handle out, nb::handle sources, int op) {
 
 }  // namespace
 
+bool is_plain_tensor(nb::handle object) {
+  return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
+}
+
 std::optional<Tensor> try_view(nb::handle object, bool any_device) {
-  const nb::handle type = object.type();
-  if (!type.is(torch.tensor_type) && !type.is(torch.parameter_type)) return {};
+  if (!is_plain_tensor(object)) return {};
   DLTensor raw;
   if (!(symbols ? read_through_symbols : read_through_python)(object, raw)) return {};
   const std::optional<DType> dtype = to_dtype(raw.dtype);
@@ -208,21 +211,16 @@ std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
   return views;
 }
 
-void mark_written(nb::handle tensors) {
-  if (!symbols) return void(torch.increment_version(tensors));
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tensors.ptr()); ++i) {
-    const Symbols::Handle tensor = Symbols::handle(PyTuple_GET_ITEM(tensors.ptr(), i));
-    if (!symbols->is_inference(tensor)) symbols->bump_version(tensor);
-  }
+void mark_written(nb::handle tensor) {
+  if (!symbols) return void(torch.increment_version(nb::make_tuple(tensor)));
+  const Symbols::Handle handle = Symbols::handle(tensor);
+  if (!symbols->is_inference(handle)) symbols->bump_version(handle);
 }
 
 nb::object new_result(const Call& call, nb::handle input, const Tensor& view, int size) {
-  std::vector<int64_t> shape;
-  result_shape(call, view, size, shape);
+  const ResultShape shape(call, view, size);
   // It takes half the time, but keeps the input's order of dimensions.
-  if (std::ranges::equal(shape, view.shape) && Blocks(view, 0, 1).packed()) {
-    return torch.empty_like(input);
-  }
+  if (shape == view.shape && Blocks(view, 0, 1).packed()) return torch.empty_like(input);
   const nb::object lengths = nb::steal(PyTuple_New(shape.size()));
   if (!lengths) throw nb::python_error();
   for (size_t i = 0; i < shape.size(); ++i) {
