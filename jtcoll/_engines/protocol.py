@@ -19,6 +19,15 @@ class Collective(enum.IntEnum):
     PERMUTE = 6
 
 
+REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER)
+# These cut the input into one part for each rank.
+SPLITS = (Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
+# These concatenate one part from each rank.
+JOINS = (Collective.ALL_GATHER, Collective.ALL_TO_ALL)
+# These give every rank the same result.
+UNIFORM = (Collective.ALL_REDUCE, Collective.ALL_GATHER, Collective.BROADCAST)
+
+
 class Op(enum.IntEnum):
     """The numbers are those of kernels/cpu/reduce.h."""
 

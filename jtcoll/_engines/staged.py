@@ -10,8 +10,8 @@ from typing import Protocol
 import torch
 
 from jtcoll._engines.monitor import Monitor
-from jtcoll._engines.protocol import Call, Collective, Op
-from jtcoll._engines.stream import REDUCES, SPLITS, Stream, make_leaves, protect_sources
+from jtcoll._engines.protocol import REDUCES, SPLITS, Call, Collective, Op
+from jtcoll._engines.stream import Stream, make_leaves, protect_sources
 
 # Below this many bytes received, sending everything to everyone beats a second round.
 _ONE_SHOT_BYTES = 256 * 1024

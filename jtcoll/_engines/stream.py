@@ -7,11 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from jtcoll._engines.protocol import Call, Collective
-
-SPLITS = (Collective.REDUCE_SCATTER, Collective.ALL_TO_ALL)
-JOINS = (Collective.ALL_GATHER, Collective.ALL_TO_ALL)
-REDUCES = (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER)
+from jtcoll._engines.protocol import JOINS, SPLITS, Call
+from jtcoll._engines.protocol import REDUCES as REDUCES
 
 # Copying these keeps every bit, and works on every device.
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

@@ -20,14 +20,13 @@ import torch
 from jtcoll import _shared_file
 from jtcoll._engines.leaders import HostsDisagree, Leader
 from jtcoll._engines.monitor import Monitor
-from jtcoll._engines.protocol import Call, Collective, Engine
-from jtcoll._engines.stream import JOINS, REDUCES, SPLITS, Stream, make_leaves, protect_sources
+from jtcoll._engines.protocol import JOINS, REDUCES, SPLITS, UNIFORM, Call, Collective, Engine
+from jtcoll._engines.stream import Stream, make_leaves, protect_sources
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
 from jtcoll.errors import MismatchError
 
 AREA_BYTES = 8 << 20
-_SAME_FOR_ALL = (Collective.ALL_REDUCE, Collective.ALL_GATHER, Collective.BROADCAST)
 # A follower outwaits its leader, which may wait so many times in a round and then has to find out
 # who is missing. Otherwise the leader would get the blame for another host.
 _LEADER_WAITS, _LEADER_SECONDS_TO_REPORT = 3, 5.0
@@ -135,7 +134,7 @@ class TwoLevelEngine:
             blocks = self._size if has_blocks else 1
             return area[: ranks * blocks * width].view(ranks, blocks, width)
 
-        takers = 1 if call.collective in _SAME_FOR_ALL else self._here
+        takers = 1 if call.collective in UNIFORM else self._here
         return (
             shaped(self._given, self._here, call.collective in SPLITS),
             shaped(self._taken, takers, call.collective in JOINS),

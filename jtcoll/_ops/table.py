@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from jtcoll import _arguments
-from jtcoll._engines.protocol import Call, Collective, Op
+from jtcoll._engines.protocol import JOINS, REDUCES, SPLITS, UNIFORM, Call, Collective, Op
 from jtcoll._native import cpu
 
 
 class Row(NamedTuple):
     # The calls that carry a gradient back through the collective, one after another.
     transpose: Callable[[Call, int], list[Call]]
-    reduces: bool = False
-    splits: bool = False  # Cuts the input into one part for each rank.
-    joins: bool = False  # Concatenates one part from each rank.
-    uniform: bool = False  # Every rank gets the same result.
+    reduces: bool
+    splits: bool
+    joins: bool
+    uniform: bool
 
 
 def _itself(call: Call, size: int) -> list[Call]:
@@ -46,14 +46,18 @@ def _send_back(call: Call, size: int) -> list[Call]:
     return [call._replace(sources=tuple(targets.get(rank, -1) for rank in range(size)))]
 
 
+_TRANSPOSES = {
+    Collective.BARRIER: _itself,
+    Collective.ALL_REDUCE: _itself,
+    Collective.REDUCE_SCATTER: _gather_parts,
+    Collective.ALL_GATHER: _sum_parts,
+    Collective.ALL_TO_ALL: _swap_axes,
+    Collective.BROADCAST: _sum_to_root,
+    Collective.PERMUTE: _send_back,
+}
 TABLE = {
-    Collective.BARRIER: Row(_itself),
-    Collective.ALL_REDUCE: Row(_itself, reduces=True, uniform=True),
-    Collective.REDUCE_SCATTER: Row(_gather_parts, reduces=True, splits=True),
-    Collective.ALL_GATHER: Row(_sum_parts, joins=True, uniform=True),
-    Collective.ALL_TO_ALL: Row(_swap_axes, splits=True, joins=True),
-    Collective.BROADCAST: Row(_sum_to_root, uniform=True),
-    Collective.PERMUTE: Row(_send_back),
+    each: Row(_TRANSPOSES[each], each in REDUCES, each in SPLITS, each in JOINS, each in UNIFORM)
+    for each in Collective
 }
 
 # The dtypes that engines know, by the name that Torch and NumPy share, with the ops of each.
