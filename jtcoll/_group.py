@@ -103,13 +103,12 @@ class Group:
         """
         if self._process_group is None:
             members = self._enter()
-            own_address = address.choose(members)
             self._process_group = process_groups.new_gloo_group(
                 dist.PrefixStore("process_group", members.store),
                 self.rank,
                 self.size,
                 self.timeout,
-                address=own_address,
+                address.choose(members),
             )
         return self._process_group
 

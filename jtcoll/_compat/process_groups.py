@@ -51,16 +51,10 @@ def new_subgroup(
 
 
 def new_gloo_group(
-    store: dist.Store,
-    rank: int,
-    size: int,
-    timeout: float,
-    *,
-    loopback: bool = False,
-    address: str | None = None,
+    store: dist.Store, rank: int, size: int, timeout: float, address: str | None
 ) -> dist.ProcessGroup:
-    """Connects a gloo group that needs no default group. `loopback` overrides `address`."""
-    backend = new_gloo_backend(store, rank, size, timeout, "127.0.0.1" if loopback else address)
+    """Connects a gloo group that needs no default group."""
+    backend = new_gloo_backend(store, rank, size, timeout, address)
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)

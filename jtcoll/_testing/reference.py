@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from jtcoll import _group, _ops
 from jtcoll._compat import process_groups
+from jtcoll._engines import address
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -102,7 +103,7 @@ class _Gloo:
             group.rank,
             group.size,
             group.timeout,
-            loopback=len(members.hosts) == 1,
+            address.choose(members),
         )
 
     def all_reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:

@@ -26,7 +26,7 @@ class ProcessGroupsCompatTest(absltest.TestCase):
             )
 
     def test_gloo_group_needs_no_default_group(self):
-        group = process_groups.new_gloo_group(dist.HashStore(), 0, 1, 60, loopback=True)
+        group = process_groups.new_gloo_group(dist.HashStore(), 0, 1, 60, "127.0.0.1")
         x = torch.ones(2)
         dist.all_reduce(x, group=group)
         self.assertEqual(x.tolist(), [1, 1])

@@ -17,7 +17,7 @@ class Native(suite.Conformance):
 
     def test_agrees_with_torch_gloo(self):
         store = dist.PrefixStore("second opinion", self.group._membership.store)
-        gloo = process_groups.new_gloo_group(store, self.rank, self.size, 60, loopback=True)
+        gloo = process_groups.new_gloo_group(store, self.rank, self.size, 60, "127.0.0.1")
         ops = {"sum": "SUM", "prod": "PRODUCT", "min": "MIN", "max": "MAX", "xor": "BXOR"}
         for dtype in (torch.float32, torch.float64, torch.int32, torch.uint8):
             x = self.inputs((self.size * 1001,), dtype)[self.rank]

@@ -6,6 +6,7 @@ import torch
 from absl.testing import absltest
 
 import jtcoll
+from jtcoll import testing
 from tests.conformance import cases, reference
 from tests.faults.jobs import raised_by
 from tests.hosts import cluster
@@ -25,6 +26,12 @@ def _splits(group, parent):
         "refusal": str(raised_by(jtcoll.symmetric_empty, 4, torch.int8)),
         "symmetric": len(jtcoll.symmetric_empty(4, torch.int8, group=own_host)),
     }
+
+
+def _sets_up_differently_and_then_checks(group, parent):
+    error = raised_by(lambda: group.split(0) if group.rank == 1 else group.process_group)
+    testing.check_collectives(group.split(0), dtypes=[torch.int32], ops=["sum"])
+    return error
 
 
 def _counts_bytes(group, parent, calls):
@@ -73,6 +80,11 @@ class HostsTest(absltest.TestCase):
         self.assertEqual(found["symmetric"], [4] * 5)
         for refusal in found["refusal"]:
             self.assertIn("needs every rank on one host", refusal)
+
+    def test_set_up_goes_on_after_a_mismatch_and_gloo_gives_a_second_opinion(self):
+        for error in HostJob(self, _sets_up_differently_and_then_checks, (0, 1, 0)).results():
+            self.assertIsInstance(error, jtcoll.MismatchError)
+            self.assertRegex(str(error), r"(?s)connect gloo.*rank 1: Group\.split")
 
     def test_each_byte_crosses_as_seldom_as_it_can(self):
         places = (0, 1, 0, 2, 1, 0)
