@@ -11,7 +11,7 @@ import torch.distributed as dist
 from jtcoll import _free_memory, _shared_file
 from jtcoll._engines.protocol import Call, Collective
 from jtcoll._native import cpu
-from jtcoll._store_exchange import StoreExchange
+from jtcoll._store_exchange import StoreExchange, abandon, fresh_keys
 from jtcoll.errors import JtcollError, MismatchError, WaitTimeoutError
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
@@ -39,12 +39,18 @@ class Membership:
         backend: str,
         watch: Callable[[], None] = lambda: None,
     ) -> None:
-        # Each use of a store gets fresh keys, however far the ranks are out of step.
-        generation = store.add(f"jtcoll/{size}/uses/{rank}", 1)
-        self.store: dist.Store = dist.PrefixStore(f"jtcoll/{size}/{generation}", store)
+        self.store = fresh_keys(store, f"jtcoll/{size}", rank)
         self.rank, self.size, self.timeout = rank, size, timeout
         self._through_store = StoreExchange(self.store, rank, size)
         self._communicator: cpu.Communicator | None = None
+        try:
+            self._join(backend, watch)
+        except BaseException:
+            abandon(self.store)
+            raise
+
+    def _join(self, backend: str, watch: Callable[[], None]) -> None:
+        rank, timeout = self.rank, self.timeout
 
         def exchange(payload: bytes) -> list[bytes]:
             return self._through_store(payload, timeout, watch)

@@ -1,5 +1,6 @@
-"""An all-gather of bytes through a store, for ranks that have nothing better yet."""
+"""Meeting through a store, for ranks that have nothing better yet."""
 
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -7,9 +8,29 @@ import torch.distributed as dist
 
 from jtcoll.errors import JtcollError, WaitTimeoutError
 
+_ABANDONED = "abandoned"
+
+
+def fresh_keys(store: dist.Store, name: str, rank: int) -> dist.Store:
+    """Each rank's nth call gives the same unused keys, however far the ranks are out of step."""
+    while True:
+        generation = store.add(f"{name}/uses/{rank}", 1)
+        keys = dist.PrefixStore(f"{name}/{generation}", store)
+        if not keys.check([_ABANDONED]):
+            return keys
+
+
+def abandon(keys: dist.Store) -> None:
+    """Sends a rank that has yet to reach these fresh keys on to the next, where a retry will be."""
+    with contextlib.suppress(RuntimeError):  # The store has gone, and so no one will come.
+        keys.set(_ABANDONED, "")
+
 
 class StoreExchange:
-    """Polls, because a store's own wait ignores Ctrl-C and does not say who is missing."""
+    """An all-gather of bytes.
+
+    It polls, because a store's own wait ignores Ctrl-C and does not say who is missing.
+    """
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self._store, self._rank, self._size = store, rank, size

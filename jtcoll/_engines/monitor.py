@@ -22,6 +22,7 @@ from jtcoll._engines.gloo_link import GlooLink
 from jtcoll._engines.protocol import Call
 from jtcoll._membership import Membership
 from jtcoll._native import cpu
+from jtcoll._store_exchange import fresh_keys
 from jtcoll.errors import JtcollError, MismatchError
 
 _SLICE_SECONDS = 0.05  # Between looks at signals and peers.
@@ -53,8 +54,7 @@ class Monitor:
         self._closed = threading.Event()
         self._links: list[GlooLink] = []
         self._address = address.choose(membership)
-        generation = membership.store.add(f"{name}/uses/{self.rank}", 1)
-        self.store = dist.PrefixStore(f"{name}/{generation}", membership.store)
+        self.store = fresh_keys(membership.store, name, self.rank)
         self.link = self.connect("all", range(self.size))
         # Gloo's destructor awaits transfers and drops unsent data. At exit this runs after the
         # handlers that were registered since Torch's import, which may still make calls.

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from jtcoll import _group, _ops
 from jtcoll._compat import process_groups
 from jtcoll._engines import address
+from jtcoll._store_exchange import fresh_keys
 
 _OPS = {
     "sum": dist.ReduceOp.SUM,
@@ -95,11 +96,9 @@ class _Gloo:
 
     def __init__(self, group: _group.Group) -> None:
         members = group._enter()
-        store = members.store
-        generation = store.add(f"check_collectives/{group.rank}", 1)
         self._rank, self._size = group.rank, group.size
         self._gloo: Any = process_groups.new_gloo_group(
-            dist.PrefixStore(f"check_collectives/gloo/{generation}", store),
+            fresh_keys(members.store, "check_collectives", group.rank),
             group.rank,
             group.size,
             group.timeout,

@@ -17,7 +17,7 @@ from absl.testing import absltest
 import jtcoll
 from jtcoll import _shared_file
 from tests.faults import suite
-from tests.faults.jobs import Job, raised_by
+from tests.faults.jobs import PATIENCE, Job, raised_by
 
 _NOBODY = 65534
 
@@ -210,10 +210,19 @@ class NativeFaultsTest(suite.Faults, absltest.TestCase):
             job.signal(1, signal.SIGKILL)
             self.assertLost(job.receive(0), 1)
 
-    def test_joining_names_the_ranks_that_never_come(self):
-        with self.assertRaises(jtcoll.WaitTimeoutError) as raised:
-            jtcoll.Group.from_store(dist.HashStore(), 1, 3, timeout=0.05)
-        self.assertEqual(raised.exception.missing, (0, 2))
+    def test_joining_names_the_ranks_that_never_come_and_can_be_tried_again(self):
+        store = dist.HashStore()
+        for rank, missing in ((1, (0, 2)), (1, (0, 2)), (0, (1, 2))):
+            with self.assertRaises(jtcoll.WaitTimeoutError) as raised:
+                jtcoll.Group.from_store(store, rank, 3, timeout=0.05)
+            self.assertEqual(raised.exception.missing, missing)
+
+        def rank_main(rank):
+            group = jtcoll.Group.from_store(store, rank, 3, timeout=PATIENCE)
+            return jtcoll.all_reduce(torch.tensor(rank), group=group).item()
+
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            self.assertEqual(list(pool.map(rank_main, range(3))), [3] * 3)
 
     def test_one_ranks_failure_to_allocate_reaches_all(self):
         for error, length in Job(self, _runs_out_of_descriptors, 2).results():
