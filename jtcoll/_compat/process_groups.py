@@ -47,6 +47,7 @@ def new_subgroup(
     finally:
         default.bound_device_id = bound_device
     distributed_c10d._world.pg_group_ranks[group] = {rank: i for i, rank in enumerate(ranks)}
+    leak_in_forked_children(group)
     return group
 
 
@@ -58,6 +59,7 @@ def new_gloo_group(
     group = dist.ProcessGroup(store, rank, size)
     group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
     group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    leak_in_forked_children(group)
     return group
 
 

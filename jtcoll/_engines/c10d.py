@@ -52,6 +52,7 @@ def create(membership: Membership, backend: str, device: torch.device) -> Engine
     else:
         connected = _connect(membership, backend, monitor.store)
         wire = TorchWire(lambda: connected, monitor.transfer_by_polling, rank, size)
+        process_groups.leak_in_forked_children(wire)
     return CheckedEngine(monitor, Stager(wire, cpu.reduce, rank, size, _CPU, STEP_BYTES))
 
 

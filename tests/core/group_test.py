@@ -94,6 +94,20 @@ class GroupTest(testing.MultiProcessTestCase):
             with self.assertRaisesRegex(jtcoll.JtcollError, "closed"):
                 call()
 
+    def test_a_forked_child_may_close_a_group_that_owns_a_gloo_group(self):
+        store, gloo = self.world._membership.store, dist.new_group(backend="gloo")
+        self.addCleanup(dist.destroy_process_group, gloo)
+        parent = jtcoll.Group(store, self.rank, 4, backend="jtcoll", timeout=60, process_group=gloo)
+        self.addCleanup(parent.close)
+        group = self.split(parent, 0)
+        if (child := os.fork()) == 0:
+            try:
+                group.close()
+            finally:
+                os._exit(0)
+        self.assertEqual(os.waitpid(child, 0)[1], 0)
+        dist.barrier(group.process_group)
+
     def test_writing_out_is_visible_to_autograd(self):
         weight = torch.ones(2, requires_grad=True)
         for wrap in (lambda x: x, lambda x: {"x": x}):

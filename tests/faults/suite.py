@@ -6,6 +6,7 @@ import threading
 import time
 
 import torch
+import torch.distributed as dist
 
 import jtcoll
 from tests.faults.jobs import PATIENCE, Job, raised_by
@@ -77,6 +78,7 @@ def _two_threads(group, parent):
 
 
 def _forks(group, parent):
+    dist.barrier(group.process_group)  # Its threads do not come along.
     if (child := os.fork()) == 0:
         parent.send(raised_by(jtcoll.all_reduce, torch.ones(1)))
         group.abort()
