@@ -36,12 +36,12 @@ class Helper:
                 self._looking = True
                 self._ring()
 
-    def stop(self) -> None:
-        """Waits for a chore that is running, and starts no more."""
+    def stop(self, *, join: bool) -> None:
+        """Starts no more chores. With `join`, waits for one that is running."""
         with self._guard:
             self._stopped, self._chore, thread = True, None, self._thread
             self._ring()
-        if thread is not None and thread is not threading.current_thread():
+        if join and thread is not None and thread is not threading.current_thread():
             thread.join()
 
     def _ring(self) -> None:

@@ -83,10 +83,10 @@ class Messages:
             if work.sends:
                 work.block(None)
 
-    def stop(self) -> None:
+    def stop(self, *, join: bool) -> None:
         for work in list(self.pending):
             work.give_up(JtcollError("This group is closed."))
-        self._helper.stop()
+        self._helper.stop(join=join)
         if isinstance(self.mailbox, RemoteMailbox):
             self.mailbox.close()
 

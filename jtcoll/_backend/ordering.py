@@ -76,9 +76,13 @@ class Queue:
             while self.waiting:
                 self._run_through(self.submitted)
 
-    def stop(self) -> None:
+    def is_own_turn(self) -> bool:
+        """Whether this thread is within a call, as a callback or a signal handler may be."""
+        return bool(self.turn._is_owned())  # type: ignore[attr-defined]
+
+    def stop(self, *, join: bool) -> None:
         """The group must be closed, so that whatever is left fails at once."""
-        self._helper.stop()
+        self._helper.stop(join=join)
         self.drain()
 
     def _help(self) -> None:

@@ -246,8 +246,9 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
         _open.discard(self)
         if self._process == os.getpid():
             self._group.close()
-            self._messages.stop()
-            self._queue.stop()
+            join = not self._queue.is_own_turn()  # A helper may be waiting for the turn.
+            self._messages.stop(join=join)
+            self._queue.stop(join=join)
 
     def _try_usual_all_reduce(self, tensors: Any, opts: Any) -> bool:
         """Takes a blocking call straight to the engine, at a third of the cost, or declines."""

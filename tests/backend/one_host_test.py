@@ -244,6 +244,20 @@ class Lifetime:
         dist.destroy_process_group(group)
         self.assertEqual(x.item(), self.size)
 
+    def test_a_callback_may_destroy_its_group_while_both_helpers_wait_for_it(self):
+        group, x = dist.new_group(backend="jtcoll", timeout=PATIENCE), torch.ones(1)
+        in_callback = threading.Event()
+        with group._queue.turn:  # Makes this thread the one that runs the call.
+            work = group.allreduce([x])
+            destroyed = work.get_future().then(lambda _: dist.destroy_process_group(group))
+            received = group.recv([torch.zeros(1)], self.rank, 0).get_future()
+            received.then(lambda _: (in_callback.set(), dist.barrier(group)))
+            group.send([torch.ones(1)], self.rank, 0)
+            in_callback.wait()
+            work.wait()
+        destroyed.wait()
+        self.assertEqual(x.item(), self.size)
+
     def test_a_message_outlives_its_sender_and_the_rest_go_on(self):
         group = dist.new_group(backend="jtcoll", timeout=PATIENCE)
         x = values(self.rank, 4)
