@@ -100,8 +100,10 @@ class Collectives:
                 self._run(call, inputs, results)
                 operands.copy(output, results[self._rank])
             else:
-                whole = torch.stack(inputs).reshape(self._size, *output.shape)
-                self._run(call, [whole], [output.unsqueeze(0)])
+                # `out` keeps the caller's autocast, which refuses some dtypes, away from this.
+                whole = output.new_empty((self._size, *inputs[0].shape))
+                torch.stack(inputs, out=whole)
+                self._run(call, [whole.view(self._size, *output.shape)], [output.unsqueeze(0)])
 
         return action
 

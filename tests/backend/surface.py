@@ -106,6 +106,12 @@ class Collectives(parameterized.TestCase):
         self.call(dist.reduce_scatter, out, uneven, async_op=async_op)
         self.assertSame(out, sum(self.everyones(self.rank)))
 
+    def test_reduce_scatter_under_autocast(self):
+        inputs, out = self.everyones(self.size, 2, dtype=torch.float16), torch.zeros(2).half()
+        with torch.autocast("cpu", torch.bfloat16):
+            self.call(dist.reduce_scatter, out, list(inputs[self.rank]))
+        self.assertSame(out, sum(inputs)[self.rank])
+
     @BOTH_WAYS
     def test_broadcast_gather_and_scatter(self, async_op):
         for root, n in enumerate([0, 5, LARGE][: self.size]):
