@@ -226,11 +226,10 @@ def resolve(group: Group | None) -> Group:
     return group
 
 
-def close_all() -> None:
-    for group in list(_live):
-        group.close()
+def open_groups() -> list[Group]:
+    return list(_live)
 
 
 def abort_all() -> None:
-    for group in list(_live):
+    for group in open_groups():
         group.abort()

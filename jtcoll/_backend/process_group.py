@@ -332,6 +332,16 @@ def _open_span(name: str, tensors: Tensors) -> object:
     return c10d_backend.open_span(f"{NAME}:{name}", tensors)
 
 
+def groups_in_use() -> list[Group]:
+    """Each open process group's own Group, which only it may close."""
+    return [each._group for each in list(_open)]
+
+
+def shut_down_all() -> None:
+    for group in list(_open):
+        group.shutdown()
+
+
 def _close_all() -> None:
     for group in list(_open):
         group._close()

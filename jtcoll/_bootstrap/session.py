@@ -91,8 +91,7 @@ def shutdown() -> None:
         if ours is not None and ours is dist.group.WORLD:
             dist.destroy_process_group()
         # What is left of Torch's process groups is the caller's.
-        callers = {each._group for each in process_group._open}
-        for group in set(_group._live) - callers:
+        for group in set(_group.open_groups()).difference(process_group.groups_in_use()):
             group.close()
         _group.set_world(None)
         bridge.restore_environment()
@@ -108,7 +107,7 @@ def check_backend(backend: str | None, ranks_here: int = 1) -> str:
 def _init(backend: str | None, timeout: Timeout) -> _group.Group:
     name, seconds = check_backend(backend), to_seconds(timeout)
     _check_not_forked()
-    if _session.world is not None and _session.world not in _group._live:
+    if _session.world is not None and _session.world not in _group.open_groups():
         shutdown()  # The user has closed it.
     if _session.world is not None:
         if backend is not None and name != _session.world.backend:
@@ -156,8 +155,7 @@ def _init(backend: str | None, timeout: Timeout) -> _group.Group:
 def _leave_everything() -> None:
     """Closes the caller's process groups too, so that a peer which waits in one hears of it."""
     shutdown()
-    for each in list(process_group._open):
-        each.shutdown()
+    process_group.shut_down_all()
 
 
 def _keep_inherited() -> None:
