@@ -1,5 +1,6 @@
 """Addresses and ports, for launchers and ranks alike. Imports neither Torch nor JAX."""
 
+import contextlib
 import fcntl
 import ipaddress
 import os
@@ -39,17 +40,19 @@ def address_towards(host: str) -> str:
         return str(probe.getsockname()[0])
 
 
-def interface_of(address: str) -> str | None:
-    """Returns the interface whose main IPv4 address is `address`, if there is one."""
+def interfaces() -> dict[str, str]:
+    """Returns the main IPv4 address of each interface that has one."""
+    found = {}
     with socket.socket() as probe:
         for _, name in socket.if_nameindex():
-            try:
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-            except OSError:  # The interface has no IPv4 address.
-                continue
-            if socket.inet_ntoa(reply[20:24]) == address:
-                return name
-    return None
+            with contextlib.suppress(OSError):
+                reply = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
+                found[name] = socket.inet_ntoa(reply[20:24])
+    return found
+
+
+def interface_of(address: str) -> str | None:
+    return next((name for name, its in interfaces().items() if its == address), None)
 
 
 def _bind(one_host: bool, port: int) -> socket.socket:

@@ -11,6 +11,13 @@ from jtcoll.errors import JtcollError, WaitTimeoutError
 _ABANDONED = "abandoned"
 
 
+def server_of(store: dist.Store) -> str | None:
+    """The host that serves the store, as this rank knows it, if the store has a server."""
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, dist.TCPStore) else None
+
+
 def fresh_keys(store: dist.Store, name: str, rank: int) -> dist.Store:
     """Each rank's nth call gives the same unused keys, however far the ranks are out of step."""
     while True:

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 import torch
 
 from jtcoll._backend import operands
+from jtcoll._compat import process_groups
 from jtcoll._engines.monitor import Monitor
 from jtcoll._membership import Membership
-from jtcoll._ops import plain_tensors
+from jtcoll._ops.plain_tensors import KNOWN_DTYPES, dtype_name
 from jtcoll.errors import JtcollError, MismatchError
 
 _FIRST_HEADER_TAG = 16  # The link keeps lower ones, and jtcoll's own messages have tag -1.
@@ -26,7 +27,7 @@ _FIRST_BODY_TAG = 3 << 29
 _BODY_TAGS = 1 << 29
 _MAX_TAG = 1 << 30
 _SLICE_SECONDS = 0.05  # Between looks at the group's fault.
-_DTYPES = list(plain_tensors.KNOWN_DTYPES)
+_DTYPES = list(KNOWN_DTYPES)
 
 
 class RemoteMailbox:
@@ -125,7 +126,7 @@ class RemoteMailbox:
 
         def rest() -> int:
             work.wait()
-            source: int = work._source_rank() if peer < 0 else peer
+            source = process_groups.source_rank(work) if peer < 0 else peer
             index, count, body_tag = header.tolist()
             fits = (_DTYPES[index], count) == (tensor.dtype, tensor.numel())
             direct = fits and tensor.is_contiguous()
@@ -134,10 +135,10 @@ class RemoteMailbox:
                 gloo.recv([_as_bytes(body)], source, body_tag).wait()
             if not fits:
                 raise MismatchError(
-                    f"Rank {source} sent {count} elements of {_name(body)} with tag "
+                    f"Rank {source} sent {count} elements of {dtype_name(body.dtype)} with tag "
                     f"{tag - _FIRST_HEADER_TAG}, but rank {self._rank} receives into "
-                    f"{tensor.numel()} elements of {_name(tensor)}. The message was dropped, and "
-                    "the tensor was not changed."
+                    f"{tensor.numel()} elements of {dtype_name(tensor.dtype)}. The message was "
+                    "dropped, and the tensor was not changed."
                 )
             if not direct:
                 operands.copy(tensor, body)
@@ -171,7 +172,3 @@ class RemoteTransfer:
 
 def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-
-
-def _name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

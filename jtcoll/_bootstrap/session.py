@@ -13,6 +13,7 @@ from jtcoll._backend import process_group
 from jtcoll._bootstrap import bridge, cuda, default_group, exits, jax_start, launchers, stores
 from jtcoll._compat import torch_runtime
 from jtcoll._engines import registry
+from jtcoll._store_exchange import server_of
 from jtcoll._timeout import DEFAULT_SECONDS, Timeout, to_seconds
 from jtcoll.errors import JtcollError
 
@@ -201,7 +202,7 @@ def _start_jax(timeout: float) -> None:
                 dist.PrefixStore("jtcoll/jax", store),
                 dist.get_rank(),
                 dist.get_world_size(),
-                _host_of(store),
+                server_of(store) or os.environ.get("MASTER_ADDR") or socket.gethostname(),
                 timeout,
             )
         return
@@ -212,11 +213,3 @@ def _start_jax(timeout: float) -> None:
         jax_start.check_can_start(place.size)
         towards = place.address[0] if place.address else _network.LOOPBACK
         jax_start.start(stores.meet(place, timeout), place.rank, place.size, towards, timeout)
-
-
-def _host_of(store: dist.Store) -> str:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
-        return store.host
-    return os.environ.get("MASTER_ADDR") or socket.gethostname()

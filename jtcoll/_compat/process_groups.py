@@ -42,7 +42,7 @@ def new_subgroup(
             dist.Backend(dist.get_backend(parent)),
             distributed_c10d._get_default_store(),
             name,  # type: ignore[arg-type, unused-ignore]
-            timeout=datetime.timedelta(seconds=timeout),
+            timeout=_limit(timeout),
         )
     finally:
         default.bound_device_id = bound_device
@@ -68,26 +68,24 @@ def new_gloo_backend(
 ) -> Any:
     """Connects from `address`. None leaves that to GLOO_SOCKET_IFNAME, or else the host's name."""
     gloo: Any = dist.ProcessGroupGloo
-    limit = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
     if address is None:
-        return gloo(store, rank, size, limit)
+        return gloo(store, rank, size, _limit(timeout))
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address, lazy_init=False)]
-    options._timeout = limit
+    options._timeout = _limit(timeout)
     return gloo(store, rank, size, options)
 
 
 def new_nccl_backend(store: dist.Store, rank: int, size: int, timeout: float, name: str) -> Any:
     """It connects at its first collective."""
     options = dist.ProcessGroupNCCL.Options()
-    options._timeout = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
+    options._timeout = _limit(timeout)
     options.group_name = f"jtcoll-{name}"  # type: ignore[assignment, unused-ignore]
     return dist.ProcessGroupNCCL(store, rank, size, options)
 
 
 def new_ucc_backend(store: dist.Store, rank: int, size: int, timeout: float) -> Any:
-    limit = datetime.timedelta(seconds=min(timeout, _LONGEST.total_seconds()))
-    return dist.ProcessGroupUCC(store, rank, size, timeout=limit)
+    return dist.ProcessGroupUCC(store, rank, size, timeout=_limit(timeout))
 
 
 def mpi_place() -> tuple[int, int]:
@@ -120,12 +118,21 @@ def reduce_scatter(
     return work
 
 
+def source_rank(work: dist.Work) -> int:
+    """The sender, once a receive from any source has ended."""
+    return work._source_rank()
+
+
 def leak_in_forked_children(owner: object) -> None:
     """Keeps a forked child from destroying the owner of a backend.
 
     A backend's destructor awaits threads that the child lacks. Gloo's edits the parent's epoll set.
     """
     _owners.add(owner)
+
+
+def _limit(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=min(seconds, _LONGEST.total_seconds()))
 
 
 def _leak_owners() -> None:

@@ -3,18 +3,13 @@
 Gloo's own choice is what the host's name resolves to, and on many machines that is loopback.
 """
 
-import contextlib
-import fcntl
 import os
 import socket
 
-import torch.distributed as dist
-
 from jtcoll import _network, _shared_file
 from jtcoll._membership import Membership
+from jtcoll._store_exchange import server_of
 from jtcoll.errors import JtcollError
-
-_SIOCGIFADDR = 0x8915
 
 
 def choose(membership: Membership) -> str | None:
@@ -28,7 +23,7 @@ def choose(membership: Membership) -> str | None:
         return _network.LOOPBACK
     # A job on one host sets "lo", and may go on to form a wider group from a store.
     named = os.environ.get("GLOO_SOCKET_IFNAME", "") not in ("", "lo")
-    own = _route_to(_server(membership.store) or socket.gethostname())
+    own = _route_to(server_of(membership.store) or socket.gethostname())
     found = [raw.decode() for raw in exchange(own.encode())]
     if not _is_public(own):
         # The store's own host may know it as loopback, and then takes the route to another host.
@@ -51,12 +46,6 @@ def choose(membership: Membership) -> str | None:
     return None if named else own
 
 
-def _server(store: dist.Store) -> str | None:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else None
-
-
 def _route_to(host: str) -> str:
     try:
         return _network.address_towards(host)
@@ -66,13 +55,7 @@ def _route_to(host: str) -> str:
 
 def _only_public_address() -> str | None:
     """Returns this host's address, if there is no choice to make."""
-    addresses = []
-    with socket.socket() as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):  # The interface has no IPv4 address.
-                reply = fcntl.ioctl(probe, _SIOCGIFADDR, os.fsencode(name).ljust(40, b"\0"))
-                addresses.append(socket.inet_ntoa(reply[20:24]))
-    public = list(filter(_is_public, addresses))
+    public = list(filter(_is_public, _network.interfaces().values()))
     return public[0] if len(public) == 1 else None
 
 

@@ -9,6 +9,7 @@ import torch
 from absl import flags
 from absl.testing import parameterized
 
+from jtcoll import _arguments
 from jtcoll._bootstrap import cuda
 from jtcoll._engines import registry
 from jtcoll._testing import rank
@@ -40,7 +41,7 @@ def requires_devices(count: int, device: str = "cpu") -> Callable[[T], T]:
         count: The number of ranks, whatever the class's `world_size`.
         device: With "cuda", the test is skipped unless there is a GPU for each rank.
     """
-    _check_count("count", count)
+    count = _arguments.integer("count, the number of ranks,", count, low=1)
     if device not in ("cpu", "cuda"):
         raise ValueError(f'device must be "cpu" or "cuda", got {device!r}.')
 
@@ -146,7 +147,7 @@ def _size_or_skip(test: MultiProcessTestCase, method: Callable[[], None]) -> int
     cls = type(test)
     on_class: _Needs | None = getattr(cls, _NEEDS, None)
     needs: _Needs = getattr(method, _NEEDS, None) or on_class or _Needs(cls.world_size)
-    _check_count("world_size", needs.count)
+    _arguments.integer("world_size", needs.count, low=1)
     if cls.backend == "nccl" and (reason := cuda.nccl_shortage(needs.count)):
         test.skipTest(f"NCCL needs a GPU for each rank, but {reason}.")
     wants_gpus = needs.device == "cuda" or (on_class is not None and on_class.device == "cuda")
@@ -177,10 +178,3 @@ def _lines(flag: "flags.Flag[Any]") -> list[str]:
     """Returns a flag's arguments. One that was given several times has a line for each."""
     text = flag.serialize()
     return text.split("\n") if isinstance(flag, flags.MultiFlag) else [text] * bool(text)
-
-
-def _check_count(name: str, count: object) -> None:
-    if not isinstance(count, int) or isinstance(count, bool):
-        raise TypeError(f"{name} must be a number of ranks, got {count!r}.")
-    if count < 1:
-        raise ValueError(f"{name} must be at least 1, got {count}.")

@@ -87,6 +87,13 @@ class ProcessGroupsCompatTest(absltest.TestCase):
             time.sleep(0.001)
         self.assertEqual(received.item(), 7, "Roll calls cannot work.")
 
+    def test_a_receive_from_any_source_names_it(self):
+        first, second = self.connect()
+        works = [first.recv_anysource([torch.zeros(1)], 0), second.send([torch.ones(1)], 0, 0)]
+        for work in works:
+            work.wait(_LONG)
+        self.assertEqual(process_groups.source_rank(works[0]), 1, "_source_rank has changed.")
+
     def test_a_receive_that_times_out_ends_the_connections(self):
         first, _second = self.connect()
         process_groups.disable_timeout(first)
