@@ -138,29 +138,28 @@ class Asynchrony:
             with self.assertRaisesRegex(jtcoll.WaitTimeoutError, "0.1 s for ranks 1, 2"):
                 self.pg.barrier(BRIEF).wait()
 
+    def time_out_while_rank_1_receives(self, function, *args):
+        """Returns the error of rank 0, which alone makes the call."""
+        if self.rank == 1:
+            self.assertRaises(jtcoll.WaitTimeoutError, dist.recv, torch.ones(1), 2, self.pg, 5)
+        if self.rank != 0:
+            return None
+        while not self.pg._messages.mailbox.awaited_by(1):
+            time.sleep(0.001)
+        self.pg.set_timeout(BRIEF)
+        with self.assertRaises(jtcoll.WaitTimeoutError) as caught:
+            function(*args, group=self.pg)
+        return caught.exception
+
     def test_a_timeout_in_recv_shows_where_each_rank_is(self):
         dist.all_reduce(torch.ones(7), group=self.pg)
-        if self.rank == 1:
-            self.assertRaises(jtcoll.WaitTimeoutError, dist.recv, torch.ones(1), 2, self.pg, 5)
-        elif self.rank == 0:
-            while not self.pg._messages.mailbox.awaited_by(1):
-                time.sleep(0.001)
-            self.pg.set_timeout(BRIEF)
+        if error := self.time_out_while_rank_1_receives(dist.recv, torch.ones(1), 1):
             text = r"rank 1: call \d+: all_reduce\(float32\[7\]\).* recv from rank 2 with tag 5"
-            with self.assertRaisesRegex(jtcoll.WaitTimeoutError, text):
-                dist.recv(torch.ones(1), 1, self.pg)
+            self.assertRegex(str(error), text)
 
     def test_a_timeout_in_a_collective_shows_who_waits_for_a_message(self):
-        if self.rank == 1:
-            self.assertRaises(jtcoll.WaitTimeoutError, dist.recv, torch.ones(1), 2, self.pg, 5)
-        elif self.rank == 0:
-            while not self.pg._messages.mailbox.awaited_by(1):
-                time.sleep(0.001)
-            self.pg.set_timeout(BRIEF)
-            with self.assertRaises(jtcoll.WaitTimeoutError) as caught:
-                dist.all_reduce(torch.ones(1), group=self.pg)
-            notes = caught.exception.__notes__
-            self.assertEqual(notes, ["Rank 1 waits in recv from rank 2 with tag 5."])
+        if error := self.time_out_while_rank_1_receives(dist.all_reduce, torch.ones(1)):
+            self.assertEqual(error.__notes__, ["Rank 1 waits in recv from rank 2 with tag 5."])
 
     def test_a_graph_may_wait_for_an_eager_call(self):
         x = torch.ones(1)

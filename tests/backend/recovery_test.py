@@ -9,18 +9,10 @@ import torch.distributed as dist
 from absl.testing import absltest
 
 import jtcoll
-from tests.backend.support import PATIENCE
+from tests.backend.support import PATIENCE, init_process_group
 from tests.backend.surface import LARGE
 from tests.faults.jobs import Job, raised_by
 from tests.faults.suite import wait_until_in_a_call
-
-
-def init_process_group(group):
-    store = dist.PrefixStore("torch", group._membership.store)
-    dist.init_process_group(
-        "jtcoll", store=store, rank=group.rank, world_size=group.size, timeout=PATIENCE
-    )
-    return store
 
 
 def _survivors_regroup(group, parent):

@@ -50,6 +50,15 @@ class BackendCase(Helpers, testing.MultiProcessTestCase):
         dist.barrier(self.gloo)
 
 
+def init_process_group(group):
+    """Makes the ranks of a Job Torch's default group. Returns its store."""
+    store = dist.PrefixStore("torch", group._membership.store)
+    dist.init_process_group(
+        "jtcoll", store=store, rank=group.rank, world_size=group.size, timeout=PATIENCE
+    )
+    return store
+
+
 def values(rank, *shape, dtype=torch.float32):
     """Small whole numbers, whose sums are exact, and which differ by rank and position."""
     generator = torch.Generator().manual_seed(rank)

@@ -11,7 +11,7 @@ from absl.testing import absltest
 
 import jtcoll
 from tests.backend import support, surface
-from tests.backend.recovery_test import init_process_group
+from tests.backend.support import init_process_group
 from tests.faults.jobs import raised_by
 from tests.hosts.host_jobs import HostJob
 

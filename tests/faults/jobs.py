@@ -28,11 +28,16 @@ class Job:
         for rank in range(size):
             own, theirs = _context.Pipe()
             settings = os.path.join(folder, "store"), rank, size, backend, timeout
-            process = _context.Process(target=_main, args=(function, args, theirs, *settings))
+            arguments = self.preparation(rank), function, args, theirs, *settings
+            process = _context.Process(target=_main, args=arguments)
             process.start()
             theirs.close()
             self._pipes.append(own)
             self.processes.append(process)
+
+    def preparation(self, rank):
+        """What the rank calls first, if anything."""
+        return
 
     def signal(self, rank, number):
         os.kill(self.processes[rank].pid, number)
@@ -71,8 +76,10 @@ class _Crash(str):
     pass
 
 
-def _main(function, args, parent, path, rank, size, backend, timeout):
+def _main(prepare, function, args, parent, path, rank, size, backend, timeout):
     try:
+        if prepare is not None:
+            prepare()
         store = dist.FileStore(path, size)
         # A short timeout must not apply while slow ranks are still starting.
         _group.Group.from_store(store, rank, size, timeout=PATIENCE).close()
