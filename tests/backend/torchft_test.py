@@ -1,14 +1,15 @@
-"""Training under torchft's real lighthouse, while a replica is killed and comes back."""
+"""The manual's torchft loop under a real lighthouse, while a replica is killed and comes back."""
 
 import importlib.util
 import logging
 import multiprocessing
 import os
+import pathlib
+import re
 import signal
 import socket
 import unittest
 from multiprocessing import connection
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from absl.testing import absltest
 from tests.backend.support import PATIENCE, values
 
 LOOPBACK = "127.0.0.1"
+PAGE = pathlib.Path(__file__).resolve().parents[2] / "docs/recovery.md"
 
 
 def serve_store():
@@ -27,57 +29,54 @@ def serve_store():
     )
 
 
-def make_manager(name, lighthouse, store, model):
+def confine_torchft(name, lighthouse, store):
+    """Gives a Manager what a launcher's environment would, and keeps it on loopback."""
     import torchft
     from torchft.checkpointing.pg_transport import PGTransport
 
-    from jtcoll.torchft import ProcessGroupJtcoll
-
-    group, server = ProcessGroupJtcoll(PATIENCE), torchft.manager.ManagerServer
-
-    def confined(**arguments):
-        return server(**arguments | {"bind": f"{LOOPBACK}:0"})
-
-    with mock.patch.object(torchft.manager, "ManagerServer", confined):
-        return torchft.Manager(
-            group,
-            model.load_state_dict,
-            model.state_dict,
-            min_replica_size=1,
-            rank=0,
-            world_size=1,
-            store_addr=LOOPBACK,
-            store_port=store.port,
-            lighthouse_addr=lighthouse,
-            replica_id=f"replica_{name}",
-            hostname=LOOPBACK,
-            checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
-        )
+    manager, server = torchft.Manager, torchft.manager.ManagerServer
+    torchft.manager.ManagerServer = lambda **given: server(**given | {"bind": f"{LOOPBACK}:0"})
+    torchft.Manager = lambda group, *args, **kwargs: manager(
+        group,
+        *args,
+        **kwargs,
+        rank=0,
+        world_size=1,
+        store_addr=LOOPBACK,
+        store_port=store.port,
+        lighthouse_addr=lighthouse,
+        replica_id=f"replica_{name}",
+        hostname=LOOPBACK,
+        checkpoint_transport=PGTransport(group, PATIENCE, torch.device("cpu")),
+    )
 
 
 def replica(name, lighthouse, parent):
     """Reports every step. When told to, it dies within a step that has its peer in the quorum."""
-    import torchft
-
     logging.disable()  # torchft logs the expected fault with a traceback.
     torch.set_num_threads(1)
     torch.manual_seed(name)
     store, model = serve_store(), torch.nn.Linear(100, 100)
-    parent.recv()
-    manager = make_manager(name, lighthouse, store, model)
-    optimizer = torchft.Optimizer(manager, torch.optim.SGD(model.parameters(), lr=1e-3))
-    while True:
-        optimizer.zero_grad()
-        manager.wait_quorum()
+    confine_torchft(name, lighthouse, store)
+
+    def die_if_told(*_):
+        names["manager"].wait_quorum()
         if parent.poll():
             os.kill(os.getpid(), signal.SIGKILL)
-        model(values(name, 4, 100)).square().mean().backward()
-        for work in [manager.allreduce(parameter.grad) for parameter in model.parameters()]:
-            work.wait()
-        optimizer.step()
-        error = manager.errored()
-        report = manager.current_step(), manager.num_participants(), model.weight.sum().item()
-        parent.send((*report, error and error.original_exception))
+
+    def batches():
+        manager = names["manager"]
+        while True:
+            yield values(name, 4, 100)
+            error = manager.errored()
+            report = manager.current_step(), manager.num_participants(), model.weight.sum().item()
+            parent.send((*report, error and error.original_exception))
+
+    model.register_forward_pre_hook(die_if_told)
+    names = {"model": model, "batches": batches()}
+    (loop,) = re.findall(r"^```py\n(.*?)^```", PAGE.read_text(), re.M | re.S)
+    parent.recv()
+    exec(loop, names)
 
 
 @unittest.skipUnless(importlib.util.find_spec("torchft"), "torchft is not installed.")
