@@ -12,20 +12,24 @@ from tests.faults.jobs import PATIENCE
 from tests.hosts import cluster
 
 _PROGRAM = """
-import sys
+import os, sys
 
 import jtcoll
 
 
 def main(*_):
     import jax, torch, torch.distributed as dist
+    from jax.experimental import multihost_utils
 
     group = jtcoll.init_from_jax()
     x = torch.tensor([group.rank + 1.0])
     eager = jtcoll.all_reduce(x)
     jitted = jax.jit(jtcoll.all_reduce)(jtcoll.to_jax(x, copy=True))
+    jaxs = multihost_utils.process_allgather(group.rank + 1).sum()
+    dist.all_reduce(gloos := x.clone(), group=dist.new_group(backend="gloo"))
     dist.all_reduce(x)
-    print("result", group.rank, group.local_rank, eager.item(), jitted.item(), x.item())
+    sums = [int(each.item()) for each in (eager, jitted, jaxs, gloos, x)]
+    print("result", group.rank, group.local_rank, sums, os.environ["MASTER_ADDR"])
 
 
 if __name__ == "__main__":
@@ -70,7 +74,8 @@ class HostLaunchTest(absltest.TestCase):
             output, _ = node.communicate(timeout=PATIENCE)
             self.assertEqual(node.returncode, 0, output)
             for local_rank in range(2):
-                self.assertIn(f"result {2 * host + local_rank} {local_rank} 10.0 10.0 10.0", output)
+                place = f"{2 * host + local_rank} {local_rank}"
+                self.assertIn(f"result {place} {[10] * 5} {hosts.address(0)}\n", output)
 
 
 if __name__ == "__main__":
