@@ -246,8 +246,9 @@ class ProcessGroup(c10d_backend.ProcessGroupBase):
         _open.discard(self)
         if self._process == os.getpid():
             self._group.close()
-            self._messages.stop()
-            self._queue.stop()
+            join = not self._queue.is_own_turn()  # A helper may be waiting for the turn.
+            self._messages.stop(join=join)
+            self._queue.stop(join=join)
 
     def _try_usual_all_reduce(self, tensors: Any, opts: Any) -> bool:
         """Takes a blocking call straight to the engine, at a third of the cost, or declines."""
@@ -329,6 +330,16 @@ def _open_span(name: str, tensors: Tensors) -> object:
     if not profiler_state._is_profiler_enabled:
         return None
     return c10d_backend.open_span(f"{NAME}:{name}", tensors)
+
+
+def groups_in_use() -> list[Group]:
+    """Each open process group's own Group, which only it may close."""
+    return [each._group for each in list(_open)]
+
+
+def shut_down_all() -> None:
+    for group in list(_open):
+        group.shutdown()
 
 
 def _close_all() -> None:

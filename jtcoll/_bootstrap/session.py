@@ -13,6 +13,7 @@ from jtcoll._backend import process_group
 from jtcoll._bootstrap import bridge, cuda, default_group, exits, jax_start, launchers, stores
 from jtcoll._compat import torch_runtime
 from jtcoll._engines import registry
+from jtcoll._store_exchange import server_of
 from jtcoll._timeout import DEFAULT_SECONDS, Timeout, to_seconds
 from jtcoll.errors import JtcollError
 
@@ -91,8 +92,7 @@ def shutdown() -> None:
         if ours is not None and ours is dist.group.WORLD:
             dist.destroy_process_group()
         # What is left of Torch's process groups is the caller's.
-        callers = {each._group for each in process_group._open}
-        for group in set(_group._live) - callers:
+        for group in set(_group.open_groups()).difference(process_group.groups_in_use()):
             group.close()
         _group.set_world(None)
         bridge.restore_environment()
@@ -108,7 +108,7 @@ def check_backend(backend: str | None, ranks_here: int = 1) -> str:
 def _init(backend: str | None, timeout: Timeout) -> _group.Group:
     name, seconds = check_backend(backend), to_seconds(timeout)
     _check_not_forked()
-    if _session.world is not None and _session.world not in _group._live:
+    if _session.world is not None and _session.world not in _group.open_groups():
         shutdown()  # The user has closed it.
     if _session.world is not None:
         if backend is not None and name != _session.world.backend:
@@ -156,8 +156,7 @@ def _init(backend: str | None, timeout: Timeout) -> _group.Group:
 def _leave_everything() -> None:
     """Closes the caller's process groups too, so that a peer which waits in one hears of it."""
     shutdown()
-    for each in list(process_group._open):
-        each.shutdown()
+    process_group.shut_down_all()
 
 
 def _keep_inherited() -> None:
@@ -203,7 +202,7 @@ def _start_jax(timeout: float) -> None:
                 dist.PrefixStore("jtcoll/jax", store),
                 dist.get_rank(),
                 dist.get_world_size(),
-                _host_of(store),
+                server_of(store) or os.environ.get("MASTER_ADDR") or socket.gethostname(),
                 timeout,
             )
         return
@@ -214,11 +213,3 @@ def _start_jax(timeout: float) -> None:
         jax_start.check_can_start(place.size)
         towards = place.address[0] if place.address else _network.LOOPBACK
         jax_start.start(stores.meet(place, timeout), place.rank, place.size, towards, timeout)
-
-
-def _host_of(store: dist.Store) -> str:
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    if isinstance(store, dist.TCPStore):
-        return store.host
-    return os.environ.get("MASTER_ADDR") or socket.gethostname()

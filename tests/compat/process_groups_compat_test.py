@@ -26,7 +26,7 @@ class ProcessGroupsCompatTest(absltest.TestCase):
             )
 
     def test_gloo_group_needs_no_default_group(self):
-        group = process_groups.new_gloo_group(dist.HashStore(), 0, 1, 60, loopback=True)
+        group = process_groups.new_gloo_group(dist.HashStore(), 0, 1, 60, "127.0.0.1")
         x = torch.ones(2)
         dist.all_reduce(x, group=group)
         self.assertEqual(x.tolist(), [1, 1])
@@ -86,6 +86,13 @@ class ProcessGroupsCompatTest(absltest.TestCase):
         while not received.item() and time.monotonic() < deadline:
             time.sleep(0.001)
         self.assertEqual(received.item(), 7, "Roll calls cannot work.")
+
+    def test_a_receive_from_any_source_names_it(self):
+        first, second = self.connect()
+        works = [first.recv_anysource([torch.zeros(1)], 0), second.send([torch.ones(1)], 0, 0)]
+        for work in works:
+            work.wait(_LONG)
+        self.assertEqual(process_groups.source_rank(works[0]), 1, "_source_rank has changed.")
 
     def test_a_receive_that_times_out_ends_the_connections(self):
         first, _second = self.connect()
