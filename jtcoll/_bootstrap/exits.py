@@ -134,7 +134,7 @@ def _at_exit() -> None:
             together = process.lifeline is None or process.lifeline.finish(process.patience)
     except BaseException as error:
         # Python would show this and still exit with status 0.
-        traceback.print_exception(error)
+        _say("".join(traceback.format_exception(error)))
         fail(error)
         _leave_now(process, _status_of(error) or 1)
     if not together:
@@ -159,7 +159,7 @@ def _leave_without_jax() -> None:
 def _end_soon(process: _Process, cause: str) -> None:
     def end() -> None:
         if process.status is None:
-            os.write(2, f"jtcoll: ending rank {process.rank}, since {cause}\n".encode())
+            _say(f"jtcoll: ending rank {process.rank}, since {cause}\n")
         _leave_now(process, process.status or 1)
 
     timer = threading.Timer(GRACE_SECONDS, end)
@@ -173,6 +173,11 @@ def _leave_now(process: _Process, status: int) -> None:
     if process.lifeline is not None:
         process.lifeline.outlast_peers(1)
     os._exit(status)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # The rank must end even if no one reads its output.
+        os.write(2, text.encode(errors="backslashreplace"))
 
 
 def _flush() -> None:

@@ -6,12 +6,12 @@ import signal
 import sys
 
 from jtcoll._blame import describe_exit
+from jtcoll._launch import output
 from jtcoll._launch.job import SETTLE_SECONDS, Job
+from jtcoll._launch.keeper import ENDING_SIGNALS, PASSED_SIGNALS
 from jtcoll._launch.keepers import python_command
 from jtcoll._launch.layout import Layout
 
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
-_OTHER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
 # How long ranks may take over an ending signal, to write a checkpoint for example.
 _SIGNAL_SECONDS = 30.0
 # How long the rank that failed first may take to exit, so that its own status is the job's.
@@ -41,11 +41,13 @@ def run(args: argparse.Namespace) -> int:
         return 2
 
     received: list[int] = []
-    for number in _ENDING_SIGNALS + _OTHER_SIGNALS:
+    for number in PASSED_SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:  # As under nohup.
             signal.signal(number, lambda number, _: received.append(number))
     with Job(layout, command) as job:
-        return _supervise(job, received)
+        status = _supervise(job, received)
+    output.drop_unwritten()
+    return status
 
 
 def _command(program: list[str], is_module: bool) -> list[str]:
@@ -66,7 +68,7 @@ def _supervise(job: Job, received: list[int]) -> int:
         if received:
             number = received.pop(0)
             job.signal(number)
-            if number in _ENDING_SIGNALS:
+            if number in ENDING_SIGNALS:
                 # A second signal ends the wait.
                 job.wait(lambda: job.has_ended() or received, _SIGNAL_SECONDS)
                 job.kill()
@@ -85,4 +87,4 @@ def _supervise(job: Job, received: list[int]) -> int:
 
 
 def _say(message: str) -> None:
-    print(f"jtcoll run: {message}", file=sys.stderr)
+    output.write(sys.stderr, f"jtcoll run: {message}\n")

@@ -9,6 +9,7 @@ import secrets
 import selectors
 import signal
 import socket
+import sys
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
@@ -156,7 +157,8 @@ class Job:
     def _start(self, rank: int, env: dict[str, str], command: Sequence[str] | None) -> None:
         with contextlib.ExitStack() as lent:
             (status, *outputs), given = zip(*(os.pipe() for _ in range(3)), strict=True)
-            reads_input = command is not None and not self.processes
+            # In a launcher that started with no input, descriptor 0 is one of its own sockets.
+            reads_input = command is not None and not self.processes and sys.__stdin__ is not None
             stdin = os.dup(0) if reads_input else os.open(os.devnull, os.O_RDONLY)
             descriptors = [given[0], stdin, *given[1:]]
             for descriptor in descriptors:

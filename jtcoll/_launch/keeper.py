@@ -21,10 +21,14 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+# The launcher passes these on to the ranks, and ends the job after one of the first kind.
+ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+PASSED_SIGNALS = (*ENDING_SIGNALS, signal.SIGUSR1, signal.SIGUSR2)
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 # A forked child of the launcher can hold the socket open, so its end is also polled for.
-_POLL_SECONDS = 0.25
+_POLL_MILLISECONDS = 250
 _MAX_DESCRIPTORS = 8
 
 
@@ -78,13 +82,16 @@ def _serve(descriptor: int, launcher: int) -> list[int]:
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     # A scheduler may signal every process of a job. The ranks' end is the launcher's to decide.
-    shielded = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in shielded}
+    handlers = {number: signal.signal(number, lambda *_: None) for number in PASSED_SIGNALS}
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # The launcher's thread may block SIGCHLD.
+    poller = select.poll()  # `descriptor` keeps the launcher's number, which may be past select's.
+    poller.register(descriptor, select.POLLIN)
+    poller.register(woken, select.POLLIN)
     pids: dict[int, int] = {}  # By token.
     status_pipes: dict[int, int] = {}  # By pid.
 
     while os.getppid() == launcher:
-        ready, _, _ = select.select([descriptor, woken], [], [], _POLL_SECONDS)
+        ready = dict(poller.poll(_POLL_MILLISECONDS))
         if woken in ready:
             os.read(woken, 4096)
             _reap(status_pipes)
@@ -101,7 +108,7 @@ def _serve(descriptor: int, launcher: int) -> list[int]:
             continue
         status_pipe, *given = socket.recv_fds(carrier, 1, _MAX_DESCRIPTORS)[1]
         # Blocked across the fork, or an early signal would reach the keeper's own handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, shielded)
+        signal.pthread_sigmask(signal.SIG_SETMASK, PASSED_SIGNALS)
         pid = os.fork()
         if pid == 0:
             signal.set_wakeup_fd(-1)
@@ -113,7 +120,7 @@ def _serve(descriptor: int, launcher: int) -> list[int]:
             for other in (woken, wake, status_pipe, *status_pipes.values()):
                 os.close(other)
             return _become_rank(request, given, keeper)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
         pids[request.token], status_pipes[pid] = pid, status_pipe
         for other in given:
             os.close(other)

@@ -2,10 +2,12 @@
 
 import codecs
 import contextlib
+import errno
 import os
 import re
 import sys
 import time
+from typing import TextIO
 
 # An unfinished line, such as a prompt, is shown once it has waited this long.
 _PATIENCE_SECONDS = 0.5
@@ -66,12 +68,27 @@ class Relay:
             tagged.insert(0, "\n")
         if not lines[-1].endswith(("\n", "\r")):
             _unfinished[self._stream] = self
-        stream = getattr(sys, self._stream)
-        if stream is None:
-            return
-        encoding = getattr(stream, "encoding", None) or "utf-8"
-        text = "".join(tagged).encode(encoding, "backslashreplace").decode(encoding)
-        # A reader that has left, as `head` does, is no reason to end the job.
-        with contextlib.suppress(BrokenPipeError):
-            stream.write(text)
+        write(getattr(sys, self._stream), "".join(tagged))
+
+
+def write(stream: TextIO | None, text: str) -> None:
+    """A reader that has left, as `head` or a closed terminal has, is no reason to end the job."""
+    if stream is None:
+        return
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    try:
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
+    except OSError as error:
+        if not isinstance(error, ConnectionError) and error.errno != errno.EIO:
+            raise
+
+
+def drop_unwritten() -> None:
+    """For a launcher that is exiting. Python would try to write it, and then exit with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
             stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                stream.close()

@@ -29,6 +29,8 @@ class ExitsTest(parameterized.TestCase):
         """
         doing = ["jtcoll.barrier()", "time.sleep(600)", "multihost_utils.process_allgather(1)"]
         jobs = [{"FAILING": str(rank), "PEER": peer} for peer in doing for rank in range(2)]
+        unread = "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 2); time.sleep(600)"
+        jobs.append({"FAILING": "1", "PEER": unread})
         ended = self.run_jobs(script, *jobs)
         assert_statuses(self, ended, [1] * len(ended))
         for index, job in enumerate(jobs):

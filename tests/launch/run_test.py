@@ -20,7 +20,7 @@ class LauncherTestCase(parameterized.TestCase):
         folder = self.create_tempdir().full_path
         Path(folder, "program.py").write_text(PRELUDE + textwrap.dedent(script))
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        process = subprocess.Popen([*command, *args], cwd=folder, text=True, **pipes, **options)
+        process = subprocess.Popen([*command, *args], cwd=folder, text=True, **pipes | options)
         self.enter_context(process)
         self.addCleanup(process.terminate)
         return process
@@ -105,6 +105,43 @@ class RunTest(LauncherTestCase):
             process.send_signal(following)
         _, err = self.finish(process, 128 + number)
         self.assertCountEqual(err.splitlines(), ["[rank0]: ending", "[rank1]: ending"])
+
+    @parameterized.named_parameters(("pipe", os.pipe), ("terminal", os.openpty))
+    def test_a_reader_that_has_left_changes_nothing(self, connect):
+        reader, writer = connect()
+        os.close(reader)
+        self.addCleanup(os.close, writer)
+        buffered = os.environ | {"PYTHONUNBUFFERED": ""}
+        script = "print('out'); print('err', file=sys.stderr); sys.exit(7)"
+        process = self.launch(script, stdout=writer, stderr=writer, env=buffered)
+        self.assertEqual(process.wait(120), 7)
+
+    @parameterized.named_parameters(
+        ("blocked_signals", "signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())"),
+        ("many_descriptors", "[os.dup(0) for _ in range(1100)]"),
+        ("no_input", "os.close(0); sys.stdin = sys.__stdin__ = None"),
+    )
+    def test_the_state_of_the_launcher_does_not_matter(self, change):
+        script = f"""
+            import resource
+            if rank >= 0:
+                sys.exit(7 + len(sys.stdin.read()))
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            {change}
+            from jtcoll import _cli
+            sys.exit(_cli.main(["run", "-n", "1", __file__]))
+        """
+        self.finish(self.start([sys.executable, "program.py"], script), 7)
+
+    def test_a_signal_to_every_process_spares_the_keeper(self):
+        script = """
+            keeper = os.getppid()
+            for name in "INT", "TERM", "HUP", "QUIT", "USR1", "USR2":
+                os.kill(keeper, signal.Signals["SIG" + name])
+            sys.exit(7)
+        """
+        self.finish(self.start(RUN, script, "-n", "1", "program.py"), 7)
 
     def test_no_process_outlives_a_killed_launcher(self):
         script = """
