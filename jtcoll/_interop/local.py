@@ -49,15 +49,19 @@ def tensor_to_array(tensor: torch.Tensor, copy: bool | None, device: Any = None)
         address = tensor.data_ptr()
         shape = tensor.shape
         storage = tensor.untyped_storage()
+        # Torch lets a storage be freed or shrunk under its tensors.
+        room = address and storage.data_ptr() + storage.nbytes() - address
     except RuntimeError:
         raise _no_memory_error(tensor) from None
-    if not (on_cpu or tensor.is_cuda) or not ((address and storage.nbytes()) or 0 in shape):
+    contiguous = tensor.is_contiguous()
+    span = tensor.nbytes if contiguous else _span(tensor)
+    if not (on_cpu or tensor.is_cuda) or (span and span > room):
         raise _no_memory_error(tensor)
 
     alignment = _CPU_ALIGNMENT if on_cpu else cuda.ALIGNMENT
     if copy or not address:  # An empty tensor has nothing to share.
         alias = _finished_copy(tensor)
-    elif address % alignment or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+    elif address % alignment or not contiguous or tensor.is_conj() or tensor.is_neg():
         if copy is not None:
             raise _cannot_share_error(tensor, alignment)
         alias = _finished_copy(tensor)
@@ -95,6 +99,12 @@ def requires_grad_error() -> ValueError:
         "The tensor requires grad, and gradients do not flow between the frameworks. "
         "Pass tensor.detach()."
     )
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """The bytes from the start of its first element to the end of its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 @functools.lru_cache(maxsize=1024)
@@ -142,6 +152,6 @@ def _no_memory_error(tensor: torch.Tensor) -> Exception:
             "Pass tensor.cpu()."
         )
     return ValueError(
-        "The tensor has no memory: its storage was freed, or it is a placeholder inside a "
-        "torch.func transform. Convert a tensor that holds values, outside the transform."
+        "The tensor has no memory: its storage was freed or shrunk, or it is a placeholder inside "
+        "a torch.func transform. Convert a tensor that holds values, outside the transform."
     )

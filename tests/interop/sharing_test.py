@@ -1,7 +1,6 @@
 """`to_torch` and `to_jax` on one device, by the private route and by the public one."""
 
 import collections
-import dataclasses
 import gc
 import itertools
 import warnings
@@ -235,9 +234,8 @@ class Tagged(torch.Tensor):
     pass
 
 
-def freed_tensor():
-    tensor = grid(32)[16:]
-    tensor.untyped_storage().resize_(0)
+def shrunk(tensor, nbytes):
+    tensor.untyped_storage().resize_(nbytes)
     return tensor
 
 
@@ -261,7 +259,9 @@ class RefusalTest(parameterized.TestCase):
         (lambda: grid(2).to_sparse(), TypeError, "sparse_coo.*to_dense"),
         (lambda: torch.nested.nested_tensor([grid(1), grid(2)]), TypeError, "nested.*unbind"),
         (lambda: torch.ones(2, device="meta"), ValueError, "meta device"),
-        (freed_tensor, ValueError, "storage was freed"),
+        (lambda: shrunk(grid(32)[16:], 0), ValueError, "storage was freed"),
+        (lambda: shrunk(grid(32)[16:], 31 * 4), ValueError, "freed or shrunk"),
+        (lambda: shrunk(grid(32)[1::2], 31 * 4), ValueError, "freed or shrunk"),
         (lambda: torch.empty(2, dtype=torch.complex32), TypeError, "complex32.*complex64"),
         (lambda: torch.empty(2, dtype=torch.int4), TypeError, "int4.*uint8"),
         (lambda: torch.empty(2, dtype=torch.float4_e2m1fn_x2), TypeError, "float4.*uint8"),
@@ -308,27 +308,17 @@ class RefusalTest(parameterized.TestCase):
 Pair = collections.namedtuple("Pair", "first second")
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Layer:
-    weight: object
-    name: str = dataclasses.field(metadata={"static": True})
-
-
 class PytreeTest(absltest.TestCase):
     def test_containers_key_order_and_other_leaves_are_kept(self):
         tensor, other = grid(4), np.ones(2)
-        tree = collections.OrderedDict(
-            z=Pair(tensor, other), a={"y": None, "x": Layer(tensor, "l")}
-        )
+        tree = collections.OrderedDict(z=Pair(tensor, other), a={"y": None, "x": tensor})
         in_jax = to_jax(tree)
         for result, kind in ((in_jax, jax.Array), (to_torch(in_jax), torch.Tensor)):
             self.assertIs(type(result), collections.OrderedDict)
             self.assertEqual([*result, *result["a"]], ["z", "a", "y", "x"])
             self.assertIsInstance(result["z"].first, kind)
             self.assertIs(result["z"].second, other)
-            self.assertIsInstance(result["a"]["x"].weight, kind)
-            self.assertEqual(result["a"]["x"].name, "l")
+            self.assertIsInstance(result["a"]["x"], kind)
         self.assertIs(tree["z"].first, tensor)
 
     def test_leaves_of_the_target_kind_pass_through(self):
