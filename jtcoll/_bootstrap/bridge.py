@@ -62,8 +62,8 @@ def build(purpose: str, timeout: float) -> Bridge:
         "MASTER_ADDR": host,
         "MASTER_PORT": port,
     }
-    export(env | _interfaces(call))
     store = stores.join(_network.LOOPBACK if rank == 0 else host, int(port), timeout)
+    export(env | _interfaces(call))  # Last, so that a failed start changes nothing.
     return Bridge(rank, size, [card["gpu"] for card in call.cards], store, env)
 
 

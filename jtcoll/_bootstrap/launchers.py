@@ -21,7 +21,6 @@ class Placement:
     launcher: str
     rank: int
     size: int
-    local_rank: int | None = None
     on_one_host: bool = False
     address: tuple[str, int] | None = None
     job: str = ""
@@ -97,10 +96,10 @@ def detect(environ: Mapping[str, str]) -> Placement | None:
 
     size = _integer(env, launcher, launcher.size, 1)
     rank = _integer(env, launcher, launcher.rank, 0, below=launcher.size)
-    if launcher is _TORCH and not ("TORCHELASTIC_RUN_ID" in env or LAUNCHER_VARIABLE in env):
-        _check_against(env, rank, size, outer)
-    local_rank, local_size = _local_place(env, launcher, size)
-    place = Placement(launcher.name, rank, size, local_rank, on_one_host=local_size == size)
+    if launcher is _TORCH and outer and not env.keys() & {"TORCHELASTIC_RUN_ID", LAUNCHER_VARIABLE}:
+        _check_against(env, rank, size, outer[0])
+    on_one_host = _local_size(env, launcher, size) == size
+    place = Placement(launcher.name, rank, size, on_one_host)
     return place if size == 1 else _with_meeting_point(env, launcher, place)
 
 
@@ -120,29 +119,27 @@ def _integer(
     return int(env[name])
 
 
-def _check_against(env: Mapping[str, str], rank: int, size: int, outer: list[_Launcher]) -> None:
+def _check_against(env: Mapping[str, str], rank: int, size: int, outer: _Launcher) -> None:
     """Refuses a RANK and WORLD_SIZE that no launcher inside the outer one could have set."""
-    for other in outer[:1]:
-        if other is _SLURM and "SLURM_STEP_NODELIST" not in env:
-            continue  # A batch script is one process, whatever its SLURM_NTASKS.
-        if not (env.get(other.rank, "").isdecimal() and env.get(other.size, "").isdecimal()):
-            continue
-        outer_rank, outer_size = int(env[other.rank]), int(env[other.size])
-        if 1 < size < outer_size or (size == outer_size and rank != outer_rank):
-            raise ValueError(
-                f"RANK={rank} and WORLD_SIZE={size} contradict {other.rank}={outer_rank} and "
-                f"{other.size}={outer_size}. Unset the pair that is stale."
-            )
-        if size == 1 < outer_size:
-            raise ValueError(
-                f"WORLD_SIZE=1 contradicts {other.size}={outer_size}. Unset RANK and WORLD_SIZE, "
-                "or run independent copies through `jtcoll run -n 1`."
-            )
+    if outer is _SLURM and "SLURM_STEP_NODELIST" not in env:
+        return  # A batch script is one process, whatever its SLURM_NTASKS.
+    if not (env.get(outer.rank, "").isdecimal() and env.get(outer.size, "").isdecimal()):
+        return
+    outer_rank, outer_size = int(env[outer.rank]), int(env[outer.size])
+    if 1 < size < outer_size or (size == outer_size and rank != outer_rank):
+        raise ValueError(
+            f"RANK={rank} and WORLD_SIZE={size} contradict {outer.rank}={outer_rank} and "
+            f"{outer.size}={outer_size}. Unset the pair that is stale."
+        )
+    if size == 1 < outer_size:
+        raise ValueError(
+            f"WORLD_SIZE=1 contradicts {outer.size}={outer_size}. Unset RANK and WORLD_SIZE, "
+            "or run independent copies through `jtcoll run -n 1`."
+        )
 
 
-def _local_place(
-    env: Mapping[str, str], launcher: _Launcher, size: int
-) -> tuple[int | None, int | None]:
+def _local_size(env: Mapping[str, str], launcher: _Launcher, size: int) -> int | None:
+    """Returns the number of ranks on this host, if known, and checks the local rank."""
     local_size, bound = None, launcher.size
     if launcher is _SLURM:
         nodes = env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES"))
@@ -152,9 +149,9 @@ def _local_place(
         local_size, bound = _integer(env, launcher, launcher.local_size, 1), launcher.local_size
         if local_size > size:
             raise ValueError(f"{bound}={local_size} must be at most {launcher.size}={size}.")
-    if launcher.local_rank not in env:
-        return None, local_size
-    return _integer(env, launcher, launcher.local_rank, 0, below=bound), local_size
+    if launcher.local_rank in env:
+        _integer(env, launcher, launcher.local_rank, 0, below=bound)
+    return local_size
 
 
 def _with_meeting_point(env: Mapping[str, str], launcher: _Launcher, place: Placement) -> Placement:

@@ -117,9 +117,8 @@ def _fast_paths() -> Rows:
     tensor = torch.zeros(64)
     is_shared = jtcoll.to_torch(jtcoll.to_jax(tensor)).data_ptr() == tensor.data_ptr()
     yield "sharing without a copy", "yes" if is_shared else f"{_FAILED}: the memory was copied"
-    is_direct = None not in (dlpack._capsule_to_array, dlpack._array_to_capsule)
     slower = "no: this jaxlib has moved its DLPack calls, so sharing takes the slower public route"
-    yield "direct DLPack calls", "yes" if is_direct else slower
+    yield "direct DLPack calls", "yes" if dlpack.is_direct() else slower
 
 
 def _self_test() -> Rows:

@@ -30,6 +30,11 @@ _cuda_started = torch.cuda.is_initialized
 _CPU = torch.device("cpu")
 
 
+def is_direct() -> bool:
+    """Whether this jaxlib has the private calls, in both directions."""
+    return _capsule_to_array is not None and _array_to_capsule is not None
+
+
 class _Exporter:
     """Offers a tensor to `jax.dlpack.from_dlpack` as lying on a given JAX device.
 

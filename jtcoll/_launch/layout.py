@@ -3,6 +3,7 @@
 import dataclasses
 import os
 
+from jtcoll import _arguments
 from jtcoll._blame import LAUNCHER_VARIABLE
 from jtcoll._network import LOOPBACK
 
@@ -19,7 +20,7 @@ RANK_VARIABLES = (
 _OUTER_JOB = ("TORCHELASTIC_", "JAX_COORDINATOR_")
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Layout:
     nproc_per_node: int
     nnodes: int = 1
@@ -28,11 +29,11 @@ class Layout:
     master_port: int | None = None
 
     def __post_init__(self) -> None:
-        _check_range("nproc_per_node", self.nproc_per_node, 1)
-        _check_range("nnodes", self.nnodes, 1)
-        _check_range("node_rank", self.node_rank, 0, self.nnodes - 1)
+        self.nproc_per_node = _arguments.integer("nproc_per_node", self.nproc_per_node, 1)
+        self.nnodes = _arguments.integer("nnodes", self.nnodes, 1)
+        self.node_rank = _arguments.integer("node_rank", self.node_rank, 0, self.nnodes - 1)
         if self.master_port is not None:
-            _check_range("master_port", self.master_port, 1, 65535)
+            self.master_port = _arguments.integer("master_port", self.master_port, 1, 65535)
         if not isinstance(self.master_addr, str | None):
             raise TypeError(f"master_addr must be a host or an address, got {self.master_addr!r}.")
         if self.nnodes > 1 and not (self.master_addr and self.master_port):
@@ -62,11 +63,3 @@ class Layout:
             "MASTER_PORT": str(port),
             LAUNCHER_VARIABLE: launcher,
         }
-
-
-def _check_range(name: str, value: object, low: int, high: int | None = None) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name} must be an int, got {value!r}.")
-    if value < low or (high is not None and value > high):
-        allowed = f"at least {low}" if high is None else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {allowed}, got {value}.")

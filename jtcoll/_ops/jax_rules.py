@@ -34,7 +34,7 @@ def run(target: Target, call: Call, arrays: Sequence[Any], paths: Sequence[str])
             call = table.tagged(call, f"x{path} holding {dtype}")
             array = _to_known_dtype(array, call)
         operands.append(array)
-    results = _bind(jax_varying.enter(operands, target), call, target)
+    results = _bind(jax_varying.enter(operands), call, target)
     results = jax_varying.leave(results, call, target)
     return [_to_dtype_of(array, result) for array, result in zip(arrays, results, strict=True)]
 

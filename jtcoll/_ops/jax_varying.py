@@ -19,7 +19,7 @@ from jtcoll._ops import table
 from jtcoll._ops.targets import Target
 
 
-def enter(arrays: Sequence[Any], target: Target) -> Sequence[Any]:
+def enter(arrays: Sequence[Any]) -> Sequence[Any]:
     axes = _tracked_axes()
     return [_vary(array, axes) for array in arrays] if axes else arrays
 

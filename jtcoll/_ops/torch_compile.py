@@ -14,15 +14,10 @@ from jtcoll._ops import table, torch_rules, torch_runtime
 from jtcoll._ops.targets import Target
 
 
-def run(
-    target: Target,
-    call: Call,
-    tensors: Sequence[torch.Tensor],
-    out: Sequence[Any] | None,
-    paths: Sequence[str],
-) -> Sequence[torch.Tensor]:
+def run(target: Target, call: Call, *operands: Any) -> Sequence[torch.Tensor]:
+    """Stands in for `torch_rules.run`, and takes the same operands."""
     results: Sequence[torch.Tensor] = jtcoll_collective(
-        target.key, target.size, table.to_numbers(call), call.tag, tensors, out, paths
+        target.key, target.size, table.to_numbers(call), call.tag, *operands
     )
     return results
 

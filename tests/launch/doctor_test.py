@@ -31,6 +31,7 @@ class DoctorTest(absltest.TestCase):
         for name in registry.BACKENDS:
             is_missing = name not in jtcoll.available_backends()
             self.assertRegex(report, rf"\n  {name} +{'no: .+' if is_missing else '(yes|interp)'}")
+        self.assertRegex(report, "direct DLPack calls +yes")
         self.assertRegex(report, "collectives in jit +ok")
         self.assertRegex(report, "backend xla +ok")
         self.assertEndsWith(report, "No problems found.\n")
