@@ -1,12 +1,14 @@
 """Sharing in processes that must start in a certain way."""
 
-import pathlib
+import contextlib
+import io
 import subprocess
 import sys
 
 from absl.testing import absltest
 
-EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "sharded_weights.py"
+import jtcoll
+from examples import sharded_weights
 
 SEVERAL_DEVICES = """
 import sys, unittest
@@ -73,21 +75,26 @@ pending = [spin(jtcoll.to_jax(torch.eye(256))) for _ in range(30)]
 """
 
 
+def run_the_example(_):
+    sharded_weights.main()
+
+
 class FreshProcessTest(absltest.TestCase):
-    def python(self, *arguments):
-        command = [sys.executable, *arguments]
+    def python(self, program):
+        command = [sys.executable, "-c", program]
         done = subprocess.run(command, capture_output=True, text=True, timeout=120)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
-        return done.stdout
 
     def test_one_process_with_several_devices(self):
-        self.python("-c", SEVERAL_DEVICES)
+        self.python(SEVERAL_DEVICES)
 
     def test_exit_while_jax_computes_on_a_tensor(self):
-        self.python("-c", EXIT_WHILE_COMPUTING)
+        self.python(EXIT_WHILE_COMPUTING)
 
     def test_the_sharded_weights_example(self):
-        output = self.python("-m", "jtcoll", "run", "-n", "2", str(EXAMPLE))
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            jtcoll.spawn(run_the_example, nproc_per_node=2, timeout=120)
+        output = printed.getvalue()
         self.assertIn("up.weight: (Shard(dim=0),), shared", output)
         self.assertIn("down.weight: (Shard(dim=1),), shared", output)
         self.assertNotIn("copied", output)

@@ -40,12 +40,13 @@ class DocsTest(parameterized.TestCase):
     def test_program(self, code):
         path = pathlib.Path(self.enter_context(tempfile.TemporaryDirectory())) / "program.py"
         path.write_text(code)
-        if "init_from_jax" in code and "__main__" not in code:
-            # Forked ranks spare each program the seconds that importing takes.
+        if "__main__" in code:
+            subprocess.run([sys.executable, path], check=True, timeout=300)
+        elif "torch.distributed" in code and "init_from_jax" not in code:  # It must need no JAX.
+            command = [sys.executable, "-m", "jtcoll", "run", "-n", "2", path]
+            subprocess.run(command, check=True, timeout=300)
+        else:  # Forked ranks spare each program the seconds that importing takes.
             jtcoll.spawn(run_as_a_rank, (str(path),), nproc_per_node=2, timeout=120)
-        else:
-            launcher = [] if "__main__" in code else ["-m", "jtcoll", "run", "-n", "2"]
-            subprocess.run([sys.executable, *launcher, path], check=True, timeout=300)
 
     def test_fragments_compile(self):
         for name, code in blocks("py"):
