@@ -22,17 +22,18 @@ def run(
 ) -> Sequence[torch.Tensor]:
     """Returns each tensor's result, written to `out` if there is one. `paths` is for errors."""
     call = torch_runtime.check(call, tensors, out, paths, group.size)
-    if _is_recorded([*tensors, *(out or ())]):
-        return run_recorded(targets.target_of(group), call, tensors, out)
-    return torch_runtime.run(group, call, tensors, out)
+    # Under a transform or a tracer, a tensor may have no memory.
+    if not (torch_state.is_in_transform() or torch_state.is_intercepted()):
+        if not _is_differentiated([*tensors, *(out or ())]):
+            return torch_runtime.run(group, call, tensors, out)
+        if out is not None:
+            torch_runtime.check_addresses(group, call, tensors, out)
+    return run_recorded(targets.target_of(group), call, tensors, out)
 
 
-def _is_recorded(tensors: Sequence[torch.Tensor]) -> bool:
-    return (
-        (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        or torch_state.carries_tangents()
-        or torch_state.is_in_transform()
-        or torch_state.is_intercepted()
+def _is_differentiated(tensors: Sequence[torch.Tensor]) -> bool:
+    return torch_state.carries_tangents() or (
+        torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     )
 
 

@@ -33,6 +33,14 @@ def check(
     return call
 
 
+def check_addresses(
+    group: Group, call: Call, tensors: Sequence[torch.Tensor], out: Sequence[torch.Tensor]
+) -> None:
+    """Raises if elements of `out` share memory. For results that the engine writes elsewhere."""
+    inputs, outputs = ([_stored(tensor) for tensor in each] for each in (tensors, out))
+    cpu.check(call, inputs, outputs, group.rank, group.size)
+
+
 def new_results(call: Call, tensors: Sequence[torch.Tensor], size: int) -> list[torch.Tensor]:
     return [
         torch.empty(
@@ -53,7 +61,10 @@ def run(
     """Runs a checked call. Returns each tensor's result, written to `out` if there is one."""
     results = new_results(call, tensors, group.size) if out is None else list(out)
     # An output with a lazy sign or conjugate is written through Torch, from a temporary.
-    targets = [torch.empty_like(r) if r.is_neg() or r.is_conj() else r for r in results]
+    targets = results
+    if any(map(_is_lazy, results)):
+        check_addresses(group, call, tensors, results)
+        targets = [torch.empty_like(r) if _is_lazy(r) else r for r in results]
     inputs = [_plain(tensor.resolve_conj().resolve_neg()) for tensor in tensors]
     outputs = [_plain(target) for target in targets]
     cpu.check(call, inputs, outputs, group.rank, group.size)
@@ -71,6 +82,18 @@ def _named_in_profile(call: Call) -> contextlib.AbstractContextManager[Any]:
     if not torch_state.is_profiling():
         return contextlib.nullcontext()
     return torch.profiler.record_function(f"jtcoll::{call.collective.name.lower()}")
+
+
+def _is_lazy(tensor: torch.Tensor) -> bool:
+    return tensor.is_neg() or tensor.is_conj()
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, without a lazy sign or conjugate."""
+    if _is_lazy(tensor):
+        layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+        tensor = tensor.new_empty(0).set_(tensor.untyped_storage(), *layout)
+    return _plain(tensor)
 
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -115,6 +115,21 @@ class AutogradTest(testing.MultiProcessTestCase):
                 jtcoll.all_reduce(self.x, out=out)
         jtcoll.barrier()
 
+    def test_an_out_that_repeats_addresses_is_refused_before_any_exchange(self):
+        def folded(dtype):
+            return torch.ones(8, dtype=dtype).as_strided(oracle.SHAPE, (1, 1))
+
+        rows = torch.ones(4, 6)
+        refused = [
+            (self.x, folded(torch.float32)),
+            ([self.x, self.x * 2], [rows[:3], rows[1:]]),
+            (self.x.detach() * 1j, folded(torch.complex64).conj()),
+        ]
+        for x, out in refused if self.rank == 0 else ():
+            with self.assertRaisesRegex(ValueError, "share|overlap"):
+                jtcoll.all_reduce(x, out=out)
+        jtcoll.barrier()
+
     def test_the_graph_keeps_its_group(self):
         y = jtcoll.all_reduce(self.x, group=jtcoll.world().split(self.rank // 2))
         gc.collect()
