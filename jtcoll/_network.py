@@ -5,6 +5,7 @@ import fcntl
 import ipaddress
 import os
 import socket
+import struct
 import time
 from pathlib import Path
 
@@ -53,6 +54,14 @@ def interfaces() -> dict[str, str]:
 
 def interface_of(address: str) -> str | None:
     return next((name for name, its in interfaces().items() if its == address), None)
+
+
+def is_own_user(link: socket.socket) -> bool:
+    """Whether the other end of a Unix socket runs as this process does."""
+    layout = struct.Struct("iII")  # struct ucred
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
+    uid: int = layout.unpack(credentials)[1]
+    return uid == os.geteuid()
 
 
 def _bind(one_host: bool, port: int) -> socket.socket:

@@ -10,9 +10,9 @@ import fcntl
 import os
 import secrets
 import socket
-import struct
 from collections.abc import Callable
 
+from jtcoll import _network
 from jtcoll.errors import JtcollError
 
 Exchange = Callable[[bytes], list[bytes]]
@@ -75,7 +75,7 @@ class _Handover:
         for peer, address in enumerate(addresses[: self._rank]):
             with _new_socket() as link, contextlib.suppress(ConnectionRefusedError):
                 link.connect("\0" + address)
-                if _is_own_user(link):
+                if _network.is_own_user(link):
                     self._to_leader = self._sockets.enter_context(link.dup())
                     return peer
         return self._rank
@@ -93,7 +93,7 @@ class _Handover:
             except BlockingIOError:
                 return  # Every follower connected before the last exchange.
             with link, contextlib.suppress(BrokenPipeError):
-                if _is_own_user(link):
+                if _network.is_own_user(link):
                     socket.send_fds(link, [b"."], [self._fd])
 
     def receive(self) -> None:
@@ -117,10 +117,3 @@ class _Handover:
 
 def _new_socket() -> socket.socket:
     return socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-
-
-def _is_own_user(link: socket.socket) -> bool:
-    layout = struct.Struct("iII")  # struct ucred
-    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, layout.size)
-    uid: int = layout.unpack(credentials)[1]
-    return uid == os.geteuid()

@@ -4,7 +4,6 @@ import datetime
 import hashlib
 import os
 import socket
-import struct
 import time
 
 import torch.distributed as dist
@@ -79,7 +78,7 @@ def _meet_by_name(place: Placement, timeout: float) -> dist.TCPStore:
     if place.rank != 0:
         with reach(name, timeout, "on this host") as server:
             server.settimeout(timeout)
-            port = server.recv(16) if _is_own_user(server) else b""
+            port = server.recv(16) if _network.is_own_user(server) else b""
         if not port:
             raise JtcollError(
                 f"The process that answered for {place.launcher}'s job is not rank 0."
@@ -111,12 +110,7 @@ def _meet_by_name(place: Placement, timeout: float) -> dist.TCPStore:
                     missing,
                 ) from None
             with client:
-                if _is_own_user(client):
+                if _network.is_own_user(client):
                     client.sendall(str(store.port).encode())
                     served += 1
     return store
-
-
-def _is_own_user(peer: socket.socket) -> bool:
-    credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return bool(struct.unpack("iII", credentials)[1] == os.getuid())

@@ -16,6 +16,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
+from jtcoll._compat import process_groups
+
 # The ranks of every group along one axis of a mesh, each in the order of the axis.
 Rows = tuple[tuple[int, ...], ...]
 
@@ -42,30 +44,13 @@ def new_axis_group(rows: Rows) -> dist.ProcessGroup:
 
 def _new_group_of_members(ranks: tuple[int, ...]) -> dist.ProcessGroup:
     """`new_group`, but named by its ranks: Torch's names count groups, which only works in step."""
-    name: Any = "jtcoll_" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
+    name = "jtcoll_" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:32]
     for group, known in c10d._world.pg_names.items():
         if known == name:
             return group
     world = c10d._get_default_group()
-    backend, store = c10d._world.pg_map[world]
-    # With a bound device Torch would split NCCL's world, for which every rank must be present.
-    device, world.bound_device_id = world.bound_device_id, None
-    made: dist.ProcessGroup
-    try:
-        made, _ = c10d._new_process_group_helper(
-            len(ranks),
-            ranks.index(dist.get_rank()),
-            list(ranks),
-            dist.Backend(backend),
-            store,
-            name,
-            timeout=_world_timeout(),
-            device_id=device,
-        )
-    finally:
-        world.bound_device_id = device
-    c10d._world.pg_group_ranks[made] = {rank: index for index, rank in enumerate(ranks)}
-    return made
+    seconds = _world_timeout().total_seconds()
+    return process_groups.new_subgroup(world, ranks, name, seconds, device=world.bound_device_id)
 
 
 def _world_timeout() -> datetime.timedelta:

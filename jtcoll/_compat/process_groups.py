@@ -26,9 +26,17 @@ def is_registered(group: dist.ProcessGroup) -> bool:
 
 
 def new_subgroup(
-    parent: dist.ProcessGroup, members: Sequence[int], name: str, timeout: float
+    parent: dist.ProcessGroup,
+    members: Sequence[int],
+    name: str,
+    timeout: float,
+    *,
+    device: torch.device | None = None,
 ) -> dist.ProcessGroup:
-    """Registers a group of `parent`'s ranks `members`, in that order, with the same backend."""
+    """Registers a group of `parent`'s ranks `members`, in that order, with the same backend.
+
+    With a `device`, NCCL connects on it at once.
+    """
     ranks = [dist.get_global_rank(parent, member) for member in members]
     default = distributed_c10d._get_default_group()
     # With a bound device, NCCL would split the default communicator, which needs every rank.
@@ -43,6 +51,7 @@ def new_subgroup(
             distributed_c10d._get_default_store(),
             name,  # type: ignore[arg-type, unused-ignore]
             timeout=_limit(timeout),
+            device_id=device,
         )
     finally:
         default.bound_device_id = bound_device

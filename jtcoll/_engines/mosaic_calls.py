@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from jtcoll._engines.protocol import Call, Collective, Op
-from jtcoll._engines.stream import REDUCES, SPLITS, make_leaves, protect_sources
+from jtcoll._engines.protocol import REDUCES, SPLITS, Call, Collective, Op
+from jtcoll._engines.stream import make_leaves, protect_sources
 from jtcoll._engines.torch_reduce import ON_BOOL
 from jtcoll.mosaic._team import Build, Team
 from jtcoll_kernels.mosaic import (

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from jtcoll._compat import process_groups
 from jtcoll._engines import torch_reduce
 from jtcoll._engines.monitor import Monitor
-from jtcoll._engines.protocol import Call, Collective, Engine, Op
+from jtcoll._engines.protocol import REDUCES, Call, Collective, Engine, Op
 from jtcoll._engines.staged import Stager
-from jtcoll._engines.stream import REDUCES, Leaf, Stream, make_leaves, overlaps, protect_sources
+from jtcoll._engines.stream import Leaf, Stream, make_leaves, overlaps, protect_sources
 from jtcoll._engines.torch_wire import TorchWire
 from jtcoll._membership import Membership
 from jtcoll.errors import JtcollError

@@ -37,7 +37,7 @@ def target_of(group: Group | None) -> Target:
 
 @torch_state.constant_when_compiled
 def _key_of(group_id: int) -> int:
-    for group in list(_group._live):
+    for group in _group.open_groups():
         if id(group) == group_id:
             if group not in _keys:
                 _groups[_keys.setdefault(group, next(_new_keys))] = group
