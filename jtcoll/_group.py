@@ -32,6 +32,8 @@ class Group:
     constructor is private.
     """
 
+    __slots__ = ("__dict__", "__weakref__", "_shortcut")  # A slot is quicker for C++ to read.
+
     def __init__(
         self,
         store: dist.Store,

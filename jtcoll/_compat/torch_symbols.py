@@ -17,6 +17,7 @@ _OTHERS = (
     "_ZN2at6native7is_conjERKNS_6TensorE",
     "_ZN2at6native12is_inferenceERKNS_6TensorE",
     "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
+    "_ZN5torch3jit6tracer15getTracingStateEv",
 )
 
 

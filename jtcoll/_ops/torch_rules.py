@@ -11,6 +11,7 @@ from jtcoll._engines.protocol import Call, Op
 from jtcoll._group import Group
 from jtcoll._ops import table, targets, torch_runtime
 from jtcoll._ops.targets import Target
+from jtcoll.errors import JtcollError
 
 
 def run(
@@ -21,6 +22,11 @@ def run(
     paths: Sequence[str],
 ) -> Sequence[torch.Tensor]:
     """Returns each tensor's result, written to `out` if there is one. `paths` is for errors."""
+    if torch.jit.is_tracing():
+        raise JtcollError(
+            f"torch.jit.trace cannot record {call.collective.name.lower()}, so the traced function "
+            "would leave it out. Use torch.compile."
+        )
     call = torch_runtime.check(call, tensors, out, paths, group.size)
     # Under a transform or a tracer, a tensor may have no memory.
     if not (torch_state.is_in_transform() or torch_state.is_intercepted()):

@@ -43,7 +43,8 @@ class TorchSymbolsTest(parameterized.TestCase):
             self.assertIsNone(shortcut(unusual))
         seen = []
         torch.vmap(lambda row: seen.append(shortcut(row)) or row)(x)
-        self.assertEqual(seen, [None])
+        torch.jit.trace(lambda x: seen.append(shortcut(x)) or x + 1, x, check_trace=False)
+        self.assertEqual(seen, [None, None])
 
 
 if __name__ == "__main__":

@@ -140,6 +140,15 @@ class AutogradTest(testing.MultiProcessTestCase):
         graph = make_fx(lambda x: jtcoll.all_reduce(x))(torch.zeros(oracle.SHAPE))
         assert_close(graph(self.stack[self.rank]), self.stack.sum(0))
 
+    def test_jit_trace_is_refused(self):
+        for function in (
+            jtcoll.all_reduce,
+            lambda x: jtcoll.all_gather({"x": x})["x"],
+            lambda x: jtcoll.barrier() or x,
+        ):
+            with self.assertRaisesRegex(jtcoll.JtcollError, "Use torch.compile"):
+                torch.jit.trace(lambda x, function=function: function(x), torch.ones(2))
+
     def test_profiler_names_each_collective(self):
         with torch.profiler.profile() as profile:
             oracle.every_collective(self.stack[self.rank])

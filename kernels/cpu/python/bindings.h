@@ -42,6 +42,9 @@ class PythonCaller final : public Caller {
   PyThreadState* released_ = nullptr;
 };
 
+// Whether torch.jit.trace is recording on this thread.
+bool is_in_jit_trace();
+
 // Whether it is a Tensor or a Parameter, and of no subclass.
 bool is_plain_tensor(nb::handle object);
 

@@ -21,7 +21,7 @@ using namespace nb::literals;
 
 // Set once by use_torch, and never released.
 struct {
-  nb::handle tensor_type, parameter_type, increment_version, empty_like;
+  nb::handle tensor_type, parameter_type, increment_version, empty_like, jit_is_tracing;
   nb::handle requires_grad, is_neg, is_conj, new_empty;  // Descriptors, to spare the look-up.
   DLPackDLTensorFromPyObjectNoSync read;
 } torch;
@@ -44,6 +44,7 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
   torch.is_conj = keep("is_conj");
   torch.new_empty = keep("new_empty");
   torch.empty_like = nb::getattr(nb::module_::import_("torch"), "empty_like").release();
+  torch.jit_is_tracing = nb::getattr(nb::module_::import_("torch.jit"), "is_tracing").release();
   torch.tensor_type = tensor_type.release();
   torch.parameter_type = parameter_type.release();
   torch.increment_version = increment_version.release();
@@ -59,12 +60,13 @@ struct Symbols {
   bool (*is_conj)(Handle);
   bool (*is_inference)(Handle);
   void (*bump_version)(Handle);
+  const std::shared_ptr<void>& (*jit_trace)();  // Empty outside torch.jit.trace.
 
   static Handle handle(nb::handle tensor) { return reinterpret_cast<Handle>(tensor.ptr() + 1); }
 };
 std::optional<Symbols> symbols;
 
-void use_symbols(std::optional<std::array<uintptr_t, 6>> addresses) {
+void use_symbols(std::optional<std::array<uintptr_t, 7>> addresses) {
   symbols = addresses ? std::optional(std::bit_cast<Symbols>(*addresses)) : std::nullopt;
 }
 
@@ -177,6 +179,10 @@ void reduce_tensors(nb::handle out, nb::handle sources, int op) {
 }
 
 }  // namespace
+
+bool is_in_jit_trace() {
+  return symbols ? symbols->jit_trace() != nullptr : torch.jit_is_tracing().is(Py_True);
+}
 
 bool is_plain_tensor(nb::handle object) {
   return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
