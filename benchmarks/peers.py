@@ -6,18 +6,23 @@ Each MPI is installed from its makers' wheel into an environment of its own, on 
 """
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 from jtcoll._bench.stopwatch import format_bytes
 
 HERE = Path(__file__).resolve().parent
 FORMAT_VERSION = 1
+PATIENCE_SECONDS = 600
 COLLECTIVES = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier"]
 SIZES = [8, 1 << 10, 16 << 10, 256 << 10, 4 << 20, 64 << 20]
 OURS = ["jtcoll", "symmetric", "floor", "gloo"]
@@ -65,25 +70,52 @@ def launcher(name: str, ranks: int, folder: Path) -> tuple[list[str], dict[str, 
     }
 
 
+class Contestant:
+    """A running job, whose ranks sleep on a socket between their turns."""
+
+    def __init__(self, name: str, args: argparse.Namespace, stack: contextlib.ExitStack) -> None:
+        command, environment = launcher(name, args.ranks, args.folder)
+        path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/socket"
+        server = stack.enter_context(socket.socket(socket.AF_UNIX))
+        server.bind(path)
+        server.listen(args.ranks)
+        server.settimeout(PATIENCE_SECONDS)
+        job = subprocess.Popen(
+            [*command, path], env=os.environ | environment, stdin=subprocess.DEVNULL
+        )
+        stack.callback(end, job)
+        self._name = name
+        self._ranks = [
+            stack.enter_context(Connection(server.accept()[0].detach())) for _ in range(args.ranks)
+        ]
+
+    def time(self, *request: object) -> float:
+        for rank in self._ranks:
+            rank.send(request)
+        if not all(rank.poll(PATIENCE_SECONDS) for rank in self._ranks):
+            raise TimeoutError(f"{self._name} did not finish {request}.")
+        return max(rank.recv() for rank in self._ranks)
+
+
+def end(job: subprocess.Popen) -> None:
+    """Its ranks leave once their sockets close."""
+    try:
+        job.wait(30)
+    finally:
+        job.terminate()
+
+
 def measure(args: argparse.Namespace) -> list[dict]:
+    """Contestants take turns at each point, as a shared machine's speed changes by the second."""
     points = [(c, n) for c in args.collective for n in ([0] if c == "barrier" else args.sizes)]
     args.folder.mkdir(parents=True, exist_ok=True)
-    launchers = {name: launcher(name, args.ranks, args.folder) for name in args.contestants}
     times = {point: {} for point in points}
-    for _ in range(args.rounds):
-        for name, (command, environment) in launchers.items():
-            own = [p for p in points if name != "floor" or (p[0], args.ranks) == ("all_reduce", 2)]
-            with tempfile.NamedTemporaryFile("r") as result:
-                settings = [json.dumps(own), str(args.seconds), json.dumps(args.rewrite)]
-                subprocess.run(
-                    [*command, *settings, result.name],
-                    env=os.environ | environment,
-                    stdin=subprocess.DEVNULL,
-                    check=True,
-                    timeout=1800,
-                )
-                for point, seconds in zip(own, result.read().split(), strict=True):
-                    times[point].setdefault(name, []).append(float(seconds))
+    with contextlib.ExitStack() as stack:
+        contestants = {name: Contestant(name, args, stack) for name in args.contestants}
+        for _, point, name in itertools.product(range(args.rounds), points, contestants):
+            if name != "floor" or (point[0], args.ranks) == ("all_reduce", 2):
+                seconds = contestants[name].time(*point, args.seconds, args.rewrite)
+                times[point].setdefault(name, []).append(seconds)
     return [
         {"collective": c, "bytes": n, "seconds": {k: statistics.median(v) for k, v in by.items()}}
         for (c, n), by in times.items()

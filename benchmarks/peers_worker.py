@@ -1,14 +1,13 @@
 """One rank of one contestant in peers.py, which starts it.
 
-Arguments: the contestant, a JSON list of [collective, bytes] points, the seconds for each, whether
-to rewrite the input before each call, and the file for rank 0's times.
+Arguments: the contestant, and the socket on which peers.py asks for one point at a time.
 """
 
+import contextlib
 import ctypes
-import json
 import os
 import sys
-from pathlib import Path
+from multiprocessing.connection import Client
 
 import numpy as np
 
@@ -93,17 +92,17 @@ class Jtcoll:
         return lambda: add(first, second, count)
 
 
-def main(name: str, points: str, seconds: str, rewrite: str, path: str) -> None:
+def main(name: str, path: str) -> None:
     contestant = Mpi() if name == "mpi" else Jtcoll(name)
-    times = []
-    for collective, nbytes in json.loads(points):
-        call, x = contestant.prepare(collective, nbytes)
-        prepare = (lambda x=x: x.fill(1)) if json.loads(rewrite) else None
-        times.append(
-            stopwatch.seconds_per_call(call, contestant.slowest, float(seconds), prepare=prepare)
-        )
-    if contestant.rank == 0:
-        Path(path).write_text(" ".join(map(str, times)))
+    with Client(path) as driver, contextlib.suppress(EOFError):
+        while True:
+            driver.send(time_point(contestant, *driver.recv()))
+
+
+def time_point(contestant, collective: str, nbytes: int, seconds: float, rewrite: bool) -> float:
+    call, x = contestant.prepare(collective, nbytes)
+    prepare = (lambda: x.fill(1)) if rewrite else None
+    return stopwatch.seconds_per_call(call, contestant.slowest, seconds, prepare=prepare)
 
 
 if __name__ == "__main__":
