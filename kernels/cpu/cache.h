@@ -1,8 +1,11 @@
+// The sizes of this host's caches.
 #pragma once
 
 #include <cstddef>
 
 namespace jtcoll {
+
+size_t level_two_cache_bytes();
 
 // How much of the last-level cache one of `ranks` busy ranks can count on.
 size_t cache_bytes_per_rank(int ranks);

@@ -4,22 +4,15 @@
 #include <cstring>
 
 #include "cache.h"
+#include "stream.h"
 
 namespace jtcoll {
 namespace {
 
-constexpr size_t kCacheLine = 64;
-// What a rank sends in a step. That, what it receives and the tensor's chunk then share an L2
-// cache.
-constexpr size_t kChunkBytes = Slot::kBytes;
-// Nobody can read until the root has written a chunk, so a broadcast starts sooner with less.
-constexpr size_t kBroadcastChunkBytes = kChunkBytes / 2;
 // Below this, copying costs less than the extra step that reading in place needs.
 constexpr size_t kInPlaceFromBytes = 4 * 1024;
 // One-shot saves a step, and costs each rank a read of every peer's whole input.
 constexpr size_t kOneShotUpToBytesRead = 8 * 1024;
-// Streaming ends in a fence, which a short piece does not repay.
-constexpr size_t kStreamedPieceBytes = 4 * 1024;
 // From here on a call is worth giving up the GIL for, even if it never has to wait.
 constexpr size_t kLongCallBytes = 64 * 1024;
 
@@ -42,11 +35,15 @@ class Runner {
         rank_(communicator.rank()),
         size_(communicator.size()),
         bytes_(plan.bytes()),
-        outgrows_cache_(bytes_ > kChunkBytes &&
-                        2 * bytes_ * (info(call_.collective).joins ? size_ : 1) >=
-                            cache_bytes_per_rank(size_)) {}
+        stream_(plan, exchange_.scratch(), outgrows_cache()) {}
 
   void run() {
+    choose_and_run();
+    stream_.flush();
+  }
+
+ private:
+  void choose_and_run() {
     exchange_.outbox().offers_addresses = false;
     if (bytes_ == 0) return exchange_.step();
     if (bytes_ >= kInPlaceFromBytes && size_ > 1) offer_addresses();
@@ -56,7 +53,6 @@ class Runner {
     all_reduce_in_two_shots();
   }
 
- private:
   // Algorithms.
 
   // Every rank sends a chunk to those that need it, and takes what it needs from the others.
@@ -65,9 +61,8 @@ class Runner {
     const size_t padded = round_up(bytes_, kLargestElement);
     const bool tiny = padded * (splits ? size_ : 1) <= Slot::kInlineBytes;
     const bool by_lane = !tiny && (splits || size_ == 2);
-    const size_t width = call_.collective == Collective::kBroadcast ? kBroadcastChunkBytes
-                         : by_lane                                  ? lane_width()
-                                                                    : kChunkBytes;
+    const size_t room = by_lane ? exchange_.lane_bytes() : Slot::kBytes;
+    const size_t width = sends_by_memory() ? room : std::min(room, exchange_.chunk_bytes());
     // Where `from` leaves what it has for `to`, one of which is this rank.
     const auto place = [&](Slot& slot, int from, int to) {
       if (by_lane) return exchange_.lane(from == rank_ ? to : from);
@@ -78,9 +73,9 @@ class Runner {
       step([&] {
         Slot& slot = exchange_.outbox();
         if (splits) {
-          for_each_peer([&](int peer) { pack(range, peer, place(slot, rank_, peer)); });
+          for_each_peer([&](int peer) { stream_.pack(range, peer, place(slot, rank_, peer)); });
         } else if (sends) {
-          pack(range, 0, place(slot, rank_, next_rank()));
+          stream_.pack(range, 0, place(slot, rank_, next_rank()), sends_by_memory());
         }
       });
       for_each_peer([&](int peer) { sources_[peer] = place(exchange_.inbox(peer), peer, rank_); });
@@ -91,21 +86,24 @@ class Runner {
   // Every rank takes what it needs straight from the others' symmetric inputs.
   void pull() {
     const size_t own_block = info(call_.collective).splits ? rank_ * bytes_ : 0;
-    for (size_t begin = 0; begin < bytes_; begin += kChunkBytes) {
+    for (size_t begin = 0; begin < bytes_; begin += exchange_.chunk_bytes()) {
       for (int peer = 0; peer < size_; ++peer) sources_[peer] = inputs_[peer] + own_block + begin;
-      receive(clip(begin, kChunkBytes));
+      receive(clip(begin, exchange_.chunk_bytes()));
     }
-    exchange_.release_tensors();
+    release_tensors();
   }
 
   // Each rank reduces its share of a chunk, and sends the result back down the same lanes.
   void all_reduce_in_two_shots() {
-    const size_t width = std::min(even_share(), lane_width()), chunk = width * size_;
+    const size_t width = std::min({even_share(), exchange_.lane_bytes(), exchange_.chunk_bytes()});
+    const size_t chunk = width * size_;
     for (size_t begin = 0; begin < bytes_; begin += chunk) {
       const auto share = [&](int rank) { return clip(begin + rank * width, width); };
       const Range own = share(rank_);
       if (!in_place_) {
-        step([&] { for_each_peer([&](int peer) { pack(share(peer), 0, exchange_.lane(peer)); }); });
+        step([&] {
+          for_each_peer([&](int peer) { stream_.pack(share(peer), 0, exchange_.lane(peer)); });
+        });
       }
       for_each_peer([&](int peer) {
         sources_[peer] = in_place_ ? inputs_[peer] + own.begin : exchange_.lane(peer);
@@ -113,18 +111,23 @@ class Runner {
       std::byte* const result = exchange_.lane(next_rank());
       reduce(own, 0, result);
       for_each_peer([&](int peer) {
-        if (peer != next_rank()) std::memcpy(exchange_.lane(peer), result, own.end - own.begin);
+        if (peer != next_rank()) stream_.copy(exchange_.lane(peer), result, own.end - own.begin);
       });
-      in_place_&& begin + chunk >= bytes_ ? exchange_.release_tensors() : exchange_.step();
-      for_each_peer([&](int peer) { unpack(share(peer), 0, exchange_.lane(peer)); });
+      if (in_place_ && begin + chunk >= bytes_) {
+        release_tensors();
+      } else {
+        flush_and_step();
+      }
+      for_each_peer([&](int peer) { stream_.unpack(share(peer), 0, exchange_.lane(peer)); });
     }
   }
 
   // Each rank reduces its share straight from every input into every output.
   void all_reduce_in_place() {
     constexpr size_t kStaysInL1 = 8 * 1024;
+    stream_.keep_outputs_cached();  // The peers' copies are made from this rank's.
     const Range own = clip(rank_ * even_share(), even_share());
-    const size_t width = size_ == 2 ? kChunkBytes : kStaysInL1;
+    const size_t width = size_ == 2 ? exchange_.chunk_bytes() : kStaysInL1;
     for (size_t begin = own.begin; begin < own.end; begin += width) {
       exchange_.check_tensors_are_lent();
       const Range range = {begin, std::min(begin + width, own.end)};
@@ -135,7 +138,7 @@ class Runner {
         std::memcpy(outputs_[peer] + begin, outputs_[rank_] + begin, range.end - begin);
       });
     }
-    exchange_.release_tensors();
+    release_tensors();
   }
 
   // Steps.
@@ -183,89 +186,51 @@ class Runner {
   void step(Fill fill) {
     const bool first = !exchange_.opened();
     fill();
-    exchange_.step();
+    flush_and_step();
     if (!first || bytes_ < kInPlaceFromBytes) return;
     bool offered = false;
     for_each_peer([&](int peer) { offered |= exchange_.inbox(peer).offers_addresses; });
     if (!offered) return;
     // Only some inputs are symmetric. Those ranks now send data, so the rest send theirs again.
     fill();
+    flush_and_step();
+  }
+
+  void flush_and_step() {
+    stream_.flush();
     exchange_.step();
   }
 
-  // Moving a range of the stream.
+  void release_tensors() {
+    stream_.flush();
+    exchange_.release_tensors();
+  }
+
+  // Results.
 
   // Writes the result for `range`, given each peer's data for it in sources_.
   void receive(Range range) {
     const int own_block = info(call_.collective).splits ? rank_ : 0;
     if (info(call_.collective).reduces) return reduce(range, own_block, nullptr);
     if (info(call_.collective).joins) {
-      copy_own(range, own_block, rank_);
-      return for_each_peer([&](int peer) { unpack(range, peer, sources_[peer]); });
+      stream_.copy_own(range, own_block, rank_);
+      return for_each_peer([&](int peer) { stream_.unpack(range, peer, sources_[peer]); });
     }
     const int source =
         call_.collective == Collective::kBroadcast ? call_.root : call_.sources[rank_];
-    if (source == rank_) return copy_own(range, 0, 0);
-    if (source >= 0) return unpack(range, 0, sources_[source]);
-    std::memset(exchange_.scratch(), 0, range.end - range.begin);
-    unpack(range, 0, exchange_.scratch());
+    if (source == rank_) return stream_.copy_own(range, 0, 0);
+    if (source >= 0) return stream_.unpack(range, 0, sources_[source]);
+    stream_.write_zeros(range);
   }
 
-  void pack(Range range, int block, std::byte* to) const {
-    plan_.for_each_piece(range, [&](const Piece& piece) {
-      piece.leaf.input.read(block, piece.in_leaf, piece.bytes, to + piece.in_range);
-    });
+  void reduce(Range range, int block, std::byte* copy) {
+    stream_.reduce(range, block, std::span(sources_, size_), rank_, copy);
   }
 
-  void unpack(Range range, int block, const std::byte* from) const {
-    plan_.for_each_piece(range,
-                         [&](const Piece& piece) { write(piece, block, from + piece.in_range); });
-  }
-
-  void write(const Piece& piece, int block, const std::byte* from) const {
-    const Blocks& output = piece.leaf.output;
-    if (!streams(piece)) return output.write(block, piece.in_leaf, piece.bytes, from);
-    vector_path().stream(output.start(block) + piece.in_leaf, from, piece.bytes);
-  }
-
-  // An output that cannot stay in the cache is best written around it, which saves reading it
-  // first. In place it has just been read anyway.
-  bool streams(const Piece& piece) const {
-    const Blocks &input = piece.leaf.input, &output = piece.leaf.output;
-    if (outputs_in_place_) return false;  // The peers' copies are made from it.
-    if (!outgrows_cache_ || !output.contiguous() || piece.bytes < kStreamedPieceBytes) return false;
-    return call_.collective == Collective::kBroadcast || input.count() != output.count() ||
-           input.start(0) != output.start(0);
-  }
-
-  // This rank's input for a piece, as adjacent bytes.
-  const std::byte* own_input(const Piece& piece, int block) const {
-    const Blocks& input = piece.leaf.input;
-    if (input.contiguous()) return input.start(block) + piece.in_leaf;
-    input.read(block, piece.in_leaf, piece.bytes, exchange_.scratch());
-    return exchange_.scratch();
-  }
-
-  void copy_own(Range range, int from_block, int to_block) const {
-    plan_.for_each_piece(range, [&](const Piece& piece) {
-      const Leaf& leaf = piece.leaf;
-      if (leaf.input.start(from_block) == leaf.output.start(to_block)) return;
-      write(piece, to_block, own_input(piece, from_block));
-    });
-  }
-
-  // Reduces sources_ and this rank's input into its output and, unless it is null, into `copy`.
-  void reduce(Range range, int block, std::byte* copy) const {
-    plan_.for_each_piece(range, [&](const Piece& piece) {
-      const std::byte* terms[kMaxRanks];
-      for_each_peer([&](int peer) { terms[peer] = sources_[peer] + piece.in_range; });
-      terms[rank_] = own_input(piece, block);
-      const Blocks& output = piece.leaf.output;
-      const bool direct = output.contiguous() && !streams(piece);
-      std::byte* to = direct ? output.start(0) + piece.in_leaf : exchange_.scratch();
-      piece.leaf.reduce(to, copy ? copy + piece.in_range : nullptr, terms, size_, piece.bytes);
-      if (!direct) write(piece, 0, to);
-    });
+  // Whether the output would fill half of this rank's share of the last-level cache.
+  bool outgrows_cache() const {
+    return bytes_ > Slot::kBytes &&
+           2 * bytes_ * (info(call_.collective).joins ? size_ : 1) >= cache_bytes_per_rank(size_);
   }
 
   // Geometry.
@@ -277,6 +242,10 @@ class Runner {
     for (int peer = 0; peer < rank_; ++peer) visit(peer);
   }
 
+  // Where data goes one way, the writer has to take each line back from its readers' caches.
+  // Between cores that share none, that costs three times as much as writing around the caches.
+  bool sends_by_memory() const { return call_.collective == Collective::kBroadcast; }
+
   bool has_audience() const {
     if (call_.collective == Collective::kBroadcast) return rank_ == call_.root && size_ > 1;
     if (call_.collective != Collective::kPermute) return size_ > 1;
@@ -287,7 +256,6 @@ class Runner {
     return {std::min(begin, bytes_), std::min(begin + bytes, bytes_)};
   }
   size_t even_share() const { return round_up((bytes_ + size_ - 1) / size_, kCacheLine); }
-  size_t lane_width() const { return std::min(exchange_.lane_bytes(), kChunkBytes); }
   int next_rank() const { return rank_ + 1 < size_ ? rank_ + 1 : 0; }
 
   Exchange exchange_;
@@ -295,7 +263,7 @@ class Runner {
   const Call& call_;
   const int rank_, size_;
   const size_t bytes_;
-  const bool outgrows_cache_;  // The output would fill half of this rank's share.
+  Stream stream_;
   bool in_place_ = false, outputs_in_place_ = false;  // Every rank's is symmetric.
   const std::byte* inputs_[kMaxRanks];
   std::byte* outputs_[kMaxRanks];

@@ -3,9 +3,23 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
+#include "cache.h"
+
 namespace jtcoll {
+namespace {
+
+// A step touches up to six chunks: two of the input, two of the output, and two lanes.
+size_t agree_on_chunk_bytes(std::atomic<size_t>& shared) {
+  const size_t own =
+      std::clamp(std::bit_floor(level_two_cache_bytes() / 6), Slot::kBytes / 4, Slot::kBytes);
+  size_t first = 0;
+  return shared.compare_exchange_strong(first, own, std::memory_order_relaxed) ? own : first;
+}
+
+}  // namespace
 
 size_t Communicator::file_bytes(int size) {
   if (size < 1 || size > kMaxRanks) {
@@ -27,6 +41,7 @@ Communicator::Communicator(int fd, Options options)
       ranks_(reinterpret_cast<RankArea*>(header_ + 1)),
       roster_(fd, &header_->roster, reinterpret_cast<Roster::Entry*>(ranks_ + size_), rank_,
               std::move(options.names)),
+      chunk_bytes_(agree_on_chunk_bytes(header_->chunk_bytes)),
       scratch_(new std::byte[Slot::kBytes]) {}
 
 Communicator::~Communicator() { close(); }

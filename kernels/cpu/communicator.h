@@ -99,6 +99,9 @@ class Communicator {
   struct Header {
     alignas(128) Bell bell;
     Roster::Shared roster;
+    // Set by the first rank to attach, since ranks in different containers may see different
+    // caches.
+    std::atomic<size_t> chunk_bytes;
   };
   struct RankArea {
     Slot slots[2];
@@ -120,6 +123,7 @@ class Communicator {
   Header* header_;
   RankArea* ranks_;
   Roster roster_;
+  size_t chunk_bytes_;
   std::unique_ptr<std::byte[]> scratch_;
   std::atomic<bool> busy_ = false, closed_ = false;
   // Slots hold the low 32 bits. Starting just short of their wrap makes every test cross it.
@@ -143,6 +147,8 @@ class Exchange {
            (swapped ? group_.rank_ : peer) * group_.lane_bytes_;
   }
   size_t lane_bytes() const { return group_.lane_bytes_; }
+  // What a rank should send to a peer in a step, if the slot or the lane has room.
+  size_t chunk_bytes() const { return group_.chunk_bytes_; }
   // Slot::kBytes of this rank's own.
   std::byte* scratch() const { return group_.scratch_.get(); }
   bool opened() const { return opened_; }

@@ -1,4 +1,4 @@
-// How each element type becomes vectors to compute on, and back. Only for reduce_kernels.cc.
+// How each element type becomes vectors to compute on, and back. Only for *_kernels.cc.
 //
 // A format's `decode` turns one register of stored elements into kParts vectors, in any lane order
 // that `encode` undoes. Narrow floats become float32, and `encode` rounds to nearest, ties to even.

@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include "error.h"
+#include "vector_path.h"
 
 namespace jtcoll {
 namespace {

@@ -143,28 +143,6 @@ using Float8 = Interleaved<SmallFloat<kExponent, 7 - kExponent, kSpecials>>;
 
 }  // namespace
 
-void stream(std::byte* to, const std::byte* from, size_t bytes) {
-  size_t at = 0;
-#if defined(__x86_64__)
-  constexpr size_t kCacheLine = 64;
-  at = -reinterpret_cast<uintptr_t>(to) % kCacheLine;
-  if (at > bytes) at = bytes;
-  __builtin_memcpy(to, from, at);
-  for (; at + kWidth <= bytes; at += kWidth) {
-    const Bits bits = load_bytes(from + at, kWidth);
-#if defined(__AVX512F__)
-    _mm512_stream_si512(reinterpret_cast<__m512i*>(to + at), __m512i(bits));
-#elif defined(__AVX2__)
-    _mm256_stream_si256(reinterpret_cast<__m256i*>(to + at), __m256i(bits));
-#else
-    _mm_stream_si128(reinterpret_cast<__m128i*>(to + at), __m128i(bits));
-#endif
-  }
-  _mm_sfence();  // Release stores do not order these.
-#endif
-  __builtin_memcpy(to + at, from + at, bytes - at);
-}
-
 ReduceFn find(DType dtype, Op op) {
   // clang-format off
   switch (dtype) {

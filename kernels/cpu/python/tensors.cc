@@ -13,6 +13,7 @@
 #include "blocks.h"
 #include "error.h"
 #include "plan.h"
+#include "vector_path.h"
 
 namespace jtcoll::python {
 namespace {

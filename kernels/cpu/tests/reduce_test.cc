@@ -1,4 +1,4 @@
-#include "reduce.h"
+#include "vector_path.h"
 
 #include <doctest/doctest.h>
 
@@ -109,20 +109,6 @@ TEST_CASE("known sums: ties go to even, subnormals survive, and overflow shows")
   check(DType::kFloat8E4M3FN, U8{0x7e}, U8{0x7e}, U8{0x7f});       // 448 + 448 is NaN.
   check(DType::kFloat8E4M3FNUZ, U8{0x01}, U8{0x81}, U8{0x00});     // No negative zero.
   check(DType::kFloat8E5M2, U8{0xfb}, U8{0xfb}, U8{0xfc});         // To minus infinity.
-}
-
-TEST_CASE("streaming copies exactly its range, at any alignment") {
-  std::mt19937 random(2);
-  for (const VectorPath* path = kVectorPaths; path->name; ++path) {
-    for (int round = 0; path->runs_here() && round < 300; ++round) {
-      const size_t offset = random() % 70, count = 1 + random() % 400;
-      const Bytes from = random_bytes(random, count);
-      Bytes to = random_bytes(random, 500), expected = to;
-      std::ranges::copy(from, expected.begin() + offset);
-      path->stream(to.data() + offset, from.data(), count);
-      CHECK(bool(to == expected));
-    }
-  }
 }
 
 }  // namespace
