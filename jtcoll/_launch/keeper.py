@@ -62,10 +62,13 @@ def main(descriptor: int, launcher: int, preload: Sequence[str]) -> None:
 
     # Registered first, so it runs last: taking Torch's and JAX's modules apart costs a second.
     atexit.register(exit_now)
+    given = dict(os.environ)
     for module in preload:
         importlib.import_module(module)
+    set_by_imports = dict(os.environ.items() - given.items())
     gc.freeze()
     descriptors = _serve(descriptor, launcher)
+    os.environ.update(set_by_imports)  # As if the rank had made those imports itself.
 
     from jtcoll._launch import worker
 

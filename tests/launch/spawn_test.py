@@ -40,6 +40,7 @@ def settings(_):
         "x64": jax.numpy.arange(1).dtype == np.int64,
         "threads": torch.get_num_threads(),
         "keeper": os.getppid(),
+        "log_level": os.environ.get("TF_CPP_MIN_LOG_LEVEL"),
     }
 
 
@@ -89,6 +90,12 @@ class SpawnTest(parameterized.TestCase):
         self.assertEqual(after, before | {"cwd": folder, "devices": 2, "x64": True})
         if "OMP_NUM_THREADS" not in os.environ:
             self.assertEqual(before["threads"], max(1, len(os.sched_getaffinity(0)) // 2))
+
+    def test_ranks_keep_the_variables_that_their_imports_set(self):
+        with mock.patch.dict(os.environ):
+            del os.environ["TF_CPP_MIN_LOG_LEVEL"]  # As in a launcher that has not imported JAX.
+            (found,) = jtcoll.spawn(settings, nproc_per_node=1)
+        self.assertEqual(found["log_level"], "1")
 
     def test_a_variable_that_imports_may_read_gets_its_own_keeper(self):
         env = dict(os.environ)
