@@ -1,6 +1,7 @@
 """Runs the programs in the manual, and checks its links.
 
-A block fenced as `python` is a whole program. One fenced as `py` is a fragment, and only compiled.
+A block fenced as `python` is a whole program. One fenced as `py` quotes an example, which has
+tests of its own. tests/backend/torchft_test.py runs the one in recovery.md.
 """
 
 import pathlib
@@ -23,6 +24,10 @@ def blocks(language):
         found = re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.M | re.S)
         for number, code in enumerate(found):
             yield f"_{page.stem.replace('-', '_')}_{number}", code
+
+
+def lines_of(code):
+    return "\n".join(line.strip() for line in code.splitlines())
 
 
 def anchors(page):
@@ -48,9 +53,12 @@ class DocsTest(parameterized.TestCase):
         else:  # Forked ranks spare each program the seconds that importing takes.
             jtcoll.spawn(run_as_a_rank, (str(path),), nproc_per_node=2, timeout=120)
 
-    def test_fragments_compile(self):
+    def test_fragments_quote_an_example(self):
+        examples = [lines_of(path.read_text()) for path in ROOT.glob("examples/*.py")]
         for name, code in blocks("py"):
-            compile(code, name, "exec")
+            if not name.startswith("_recovery"):
+                pieces = lines_of(code).split("\n...\n")
+                self.assertTrue(any(all(p in text for p in pieces) for text in examples), name)
 
     def test_links_lead_somewhere(self):
         for page in PAGES:
