@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from jtcoll._engines.protocol import REDUCES, SPLITS, Call, Collective, Op
-from jtcoll._engines.stream import make_leaves, protect_sources
+from jtcoll._engines.stream import make_leaves, needs_no_leaves, protect_sources
 from jtcoll._engines.torch_reduce import ON_BOOL
 from jtcoll.mosaic._team import Build, Team
 from jtcoll_kernels.mosaic import (
@@ -53,8 +53,7 @@ def run(
     if call.collective == Collective.BARRIER:
         team.barrier()
         return
-    if len(inputs) == 1 and size > 1 and _needs_no_copy(call, inputs[0], outputs[0]):
-        # Making leaves would take the host longer than a small message takes the GPU.
+    if size > 1 and needs_no_leaves(call, inputs, outputs):
         _launch(team, call, inputs[0], outputs[0], inputs[0].dtype)
         return
     with torch.inference_mode():  # An output may be an inference tensor.
@@ -68,13 +67,6 @@ def run(
             _launch(team, call, source.contiguous(), out, dtype)
             if out is not target:
                 target.copy_(out)
-
-
-def _needs_no_copy(call: Call, x: torch.Tensor, out: torch.Tensor) -> bool:
-    if call.split_axis or call.concat_axis or not (x.is_contiguous() and out.is_contiguous()):
-        return False
-    gap = out.data_ptr() - x.data_ptr()
-    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.nbytes == out.nbytes)
 
 
 def _launch(team: Team, call: Call, x: torch.Tensor, out: torch.Tensor, dtype: torch.dtype) -> None:

@@ -6,8 +6,9 @@ What a rank asks of NCCL depends on the call's signature alone, never on a layou
 since those differ between ranks.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,9 +16,16 @@ import torch.distributed as dist
 from jtcoll._compat import process_groups
 from jtcoll._engines import torch_reduce
 from jtcoll._engines.monitor import Monitor
-from jtcoll._engines.protocol import REDUCES, Call, Collective, Engine, Op
+from jtcoll._engines.protocol import JOINS, REDUCES, SPLITS, Call, Collective, Engine, Op
 from jtcoll._engines.staged import Stager
-from jtcoll._engines.stream import Leaf, Stream, make_leaves, overlaps, protect_sources
+from jtcoll._engines.stream import (
+    Leaf,
+    Stream,
+    make_leaves,
+    needs_no_leaves,
+    overlaps,
+    protect_sources,
+)
 from jtcoll._engines.torch_wire import TorchWire
 from jtcoll._membership import Membership
 from jtcoll.errors import JtcollError
@@ -25,15 +33,17 @@ from jtcoll.errors import JtcollError
 STEP_BYTES = 128 << 20
 ALONE_FROM_BYTES = 16 << 20  # Copying such a leaf costs more than a launch of its own.
 
+Reduction = tuple[torch.dtype, dist.ReduceOp.RedOpType]
+
+_WORK_IN_PLACE = (Collective.ALL_REDUCE, Collective.BROADCAST)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
 _ROUNDING_OPS = {Op.SUM: dist.ReduceOp.SUM, Op.PROD: dist.ReduceOp.PRODUCT}
 _INTEGER_OPS = _ROUNDING_OPS | {Op.MIN: dist.ReduceOp.MIN, Op.MAX: dist.ReduceOp.MAX}
 _BOOL_OPS = {Op.AND: dist.ReduceOp.MIN, Op.OR: dist.ReduceOp.MAX}
 
 
-def own_reduction(
-    dtype: torch.dtype, op: Op, size: int, hosts: int
-) -> tuple[torch.dtype, dist.ReduceOp.RedOpType] | None:
+@functools.cache
+def own_reduction(dtype: torch.dtype, op: Op, size: int, hosts: int) -> Reduction | None:
     """What to ask of NCCL, where its result is the promised one. A mean still needs dividing.
 
     NCCL drops NaN from min and max, rounds after each rank, and takes ranks in an order of its own.
@@ -64,7 +74,7 @@ class StreamOrderedEngine:
         asks = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._compares_calls = any(membership.exchange(b"yes" * asks, "start NCCL"))
         self._wire = TorchWire(
-            lambda: backend, lambda start: _enqueued(start()), self._rank, self._size
+            lambda: backend, _enqueue, self._rank, self._size, on_current_stream=True
         )
         self._stager = Stager(
             self._wire, torch_reduce.reduce, self._rank, self._size, device, STEP_BYTES
@@ -78,11 +88,16 @@ class StreamOrderedEngine:
                 self._monitor.agree(call, inputs)
             else:
                 self._membership.check_peers()
+            if needs_no_leaves(call, inputs, outputs) and self._suits(call, inputs[0], outputs[0]):
+                self._run_whole(call, inputs[0], outputs[0], inputs[0].dtype)
+                return
             leaves = protect_sources(make_leaves(call, inputs, outputs, self._size), self._rank)
             fused = []
             for leaf in leaves:
                 alone = len(leaves) == 1 or leaf.source.nbytes >= ALONE_FROM_BYTES
-                if not (alone and self._try_whole(call, leaf)):
+                if alone and self._is_whole(call, leaf.dtype):
+                    self._run_leaf(call, leaf)
+                else:
                     fused.append(leaf)
             self._stager.run(call, Stream(fused))
 
@@ -99,54 +114,73 @@ class StreamOrderedEngine:
         else:
             backend.shutdown()  # Lets queued calls finish.
 
-    def _try_whole(self, call: Call, leaf: Leaf) -> bool:
-        """Hands a leaf to NCCL as one operation, which for contiguous tensors copies nothing."""
-        reduction = None
-        if call.collective in REDUCES:
-            reduction = own_reduction(leaf.dtype, call.op, self._size, len(self._membership.hosts))
-            if reduction is None:
-                return False
-        works_in_place = call.collective in (Collective.ALL_REDUCE, Collective.BROADCAST)
-        result = leaf.target
-        if not result.is_contiguous() or (overlaps(leaf) and not works_in_place):
-            result = result.new_empty(result.shape)
-        if works_in_place:
-            sends = call.collective is Collective.ALL_REDUCE or call.root == self._rank
-            if sends and result.data_ptr() != leaf.source.data_ptr():
-                result.copy_(leaf.source)
-            rows = out = _rows(result)
-        else:
-            rows, out = _rows(leaf.source.contiguous()), _rows(result)
+    def _reduction(self, op: Op, dtype: torch.dtype) -> Reduction | None:
+        return own_reduction(dtype, op, self._size, len(self._membership.hosts))
 
-        if reduction is not None:
-            dtype, op = reduction
-            total = out.view(-1).view(dtype)
-            if works_in_place:
-                self._wire.all_reduce(total, op)
-            else:
-                self._wire.reduce_scatter(rows.view(-1).view(dtype), op, total)
-            if call.op is Op.MEAN:
-                total.copy_(torch_reduce.divide(total, self._size))
-        elif call.collective is Collective.ALL_GATHER:
-            self._wire.all_gather(rows, out)
-        elif call.collective is Collective.ALL_TO_ALL:
-            self._wire.all_to_all(rows, out)
-        elif call.collective is Collective.BROADCAST:
-            self._wire.broadcast(rows, call.root)
-        else:
-            self._wire.permute(rows, call.sources, out)
+    def _is_whole(self, call: Call, dtype: torch.dtype) -> bool:
+        """Whether NCCL takes a leaf as one operation."""
+        return call.collective not in REDUCES or self._reduction(call.op, dtype) is not None
+
+    def _suits(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> bool:
+        """Whether NCCL takes tensors that need no leaves as they are."""
+        apart = call.collective in _WORK_IN_PLACE or x.data_ptr() != out.data_ptr()
+        return apart and x.numel() > 0 and self._is_whole(call, x.dtype)
+
+    def _run_leaf(self, call: Call, leaf: Leaf) -> None:
+        in_place = call.collective in _WORK_IN_PLACE
+        result = leaf.target
+        if not result.is_contiguous() or (overlaps(leaf) and not in_place):
+            result = result.new_empty(result.shape)
+        self._run_whole(
+            call, leaf.source if in_place else leaf.source.contiguous(), result, leaf.dtype
+        )
         if result is not leaf.target:
             leaf.target.copy_(result)
-        return True
+
+    def _run_whole(
+        self, call: Call, x: torch.Tensor, out: torch.Tensor, dtype: torch.dtype
+    ) -> None:
+        """Runs one operation for `dtype` into a contiguous `out`, whatever they are viewed as."""
+        collective, wire = call.collective, self._wire
+        if collective in _WORK_IN_PLACE:
+            sends = collective is Collective.ALL_REDUCE or call.root == self._rank
+            if sends and out.data_ptr() != x.data_ptr():
+                out.copy_(x)
+        if collective in REDUCES:
+            dtype, op = cast(Reduction, self._reduction(call.op, dtype))
+            total = _flat(out, dtype)
+            if collective is Collective.ALL_REDUCE:
+                wire.all_reduce(total, op)
+            else:
+                wire.reduce_scatter(_flat(x, dtype), op, total)
+            if call.op is Op.MEAN:
+                total.copy_(torch_reduce.divide(total, self._size))
+            return
+        received = _flat(out, torch.uint8).view(self._size if collective in JOINS else 1, -1)
+        if collective is Collective.BROADCAST:
+            wire.broadcast(received, call.root)
+            return
+        sent = _flat(x, torch.uint8).view(self._size if collective in SPLITS else 1, -1)
+        if collective is Collective.PERMUTE:
+            wire.permute(sent, call.sources, received)
+        else:
+            (wire.all_to_all if collective in SPLITS else wire.all_gather)(sent, received)
 
 
-def _enqueued(work: dist.Work) -> None:
-    work.wait()  # With NCCL, it is the current stream that waits.
+def _enqueue(start: Callable[[], dist.Work | None]) -> None:
+    if (work := start()) is not None:
+        work.wait()  # With NCCL, it is the current stream that waits.
 
 
-def _rows(blocks: torch.Tensor) -> torch.Tensor:
+def _flat(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     # Torch calls a tensor contiguous whatever the stride of an axis of length 1.
-    return blocks.as_strided((blocks.numel(),), (1,)).view(torch.uint8).view(len(blocks), -1)
+    if tensor.stride() != (1,):
+        tensor = tensor.as_strided((tensor.numel(),), (1,))
+    return tensor if tensor.dtype is dtype else tensor.view(dtype)
+
+
+def _gpu_name(device: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(device).uuid)
 
 
 def create(membership: Membership, device: torch.device) -> Engine:
@@ -155,8 +189,7 @@ def create(membership: Membership, device: torch.device) -> Engine:
             f"CUDA tensors need NCCL, and this build of Torch ({torch.__version__}) has none. "
             'Install one that has, or use backend="gloo".'
         )
-    own = str(torch.cuda.get_device_properties(device).uuid).encode()
-    gpus = membership.exchange(own, "start NCCL")
+    gpus = membership.exchange(_gpu_name(device).encode(), "start NCCL")
     if sharing := [rank for rank, gpu in enumerate(gpus) if gpus.count(gpu) > 1]:
         raise JtcollError(
             f"NCCL needs a GPU for each rank, but the tensors of ranks {sharing} are on one that "

@@ -21,6 +21,22 @@ class Leaf(NamedTuple):
     dtype: torch.dtype
 
 
+def needs_no_leaves(
+    call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
+) -> bool:
+    """Whether the call has one input and one output, as rows that are disjoint or the same.
+
+    Making leaves would take the host longer than a small message takes a GPU.
+    """
+    if len(inputs) != 1 or call.split_axis or call.concat_axis:
+        return False
+    x, out = inputs[0], outputs[0]
+    if not (x.is_contiguous() and out.is_contiguous()):
+        return False
+    gap = out.data_ptr() - x.data_ptr()
+    return gap >= x.nbytes or -gap >= out.nbytes or (gap == 0 and x.nbytes == out.nbytes)
+
+
 def make_leaves(
     call: Call, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], size: int
 ) -> list[Leaf]:

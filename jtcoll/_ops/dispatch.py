@@ -11,22 +11,21 @@ from jtcoll import _group, _tree
 from jtcoll._engines.protocol import Call, Collective
 from jtcoll._group import Group
 from jtcoll._native import cpu
-from jtcoll._ops import plain_trees, table, targets, torch_rules
+from jtcoll._ops import plain_calls, table, targets, torch_rules
 
 T = TypeVar("T")
 
 
 def apply(collective: Collective, x: T, group: Group | None, out: Any, **arguments: Any) -> T:
     """torch.compile traces this function, and those that it calls before the Torch rules."""
-    call = table.make_call(collective, _group.resolve(group).size, **arguments)
+    resolved = _group.resolve(group)
+    call = table.make_call(collective, resolved.size, **arguments)
     compiling = torch.compiler.is_dynamo_compiling()
-    if not compiling and not isinstance(x, torch.Tensor):
-        result = plain_trees.attempt(_group.resolve(group), call, x, out)
-        if result is not None:
-            return cast(T, result)
+    if not compiling and (result := plain_calls.attempt(resolved, call, x, out)) is not None:
+        return cast(T, result)
     leaves, structure = _tree.flatten(x)
     paths = structure.paths()
-    call = plain_trees.tagged(call, plain_trees.tag_of(paths))
+    call = plain_calls.tagged(call, plain_calls.tag_of(paths))
 
     results: Sequence[Any]
     if _is_for_jax(call, leaves, paths):
@@ -48,14 +47,14 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
 
         results = torch_compile.run(targets.target_of(group), call, leaves, outputs, paths)
     else:
-        results = _run_eagerly(_group.resolve(group), call, leaves, outputs, paths)
+        results = _run_eagerly(resolved, call, leaves, outputs, paths)
     return cast(T, structure.unflatten(results) if out is None else out)
 
 
 def _run_eagerly(
     group: Group, call: Call, leaves: list[Any], outputs: list[Any] | None, paths: Sequence[str]
 ) -> Sequence[Any]:
-    results: list[Any] | None = cpu.try_leaves(group, call, leaves, outputs)
+    results = plain_calls.attempt_leaves(group, call, leaves, outputs)
     return torch_rules.run(group, call, leaves, outputs, paths) if results is None else results
 
 

@@ -48,12 +48,17 @@ bool is_in_jit_trace();
 // Whether it is a Tensor or a Parameter, and of no subclass.
 bool is_plain_tensor(nb::handle object);
 
+// The index of a CUDA device, or this.
+using Device = int;
+inline constexpr Device kCpu = -1;
+
 // A view of a plain Torch tensor, valid while the tensor lives and keeps its shape. Empty for
 // anything else: a subclass, a lazy sign or conjugate, a tensor that wants a gradient, one with no
-// storage or an unknown dtype, or, unless `any_device`, one that is not on the CPU.
-std::optional<Tensor> try_view(nb::handle object, bool any_device = false);
+// storage or an unknown dtype, or one on another kind of device.
+std::optional<Tensor> try_view(nb::handle object, Device& device);
 
-// Views of a sequence of tensors. Throws kBadType where try_view is empty.
+// Views of a sequence of tensors. Throws kBadType where try_view is empty, or, unless
+// `any_device`, for one that is not on the CPU.
 std::vector<Tensor> view_all(nb::handle sequence, bool any_device = false);
 
 // Tells autograd that a tensor was written. It must have had a view.

@@ -36,8 +36,9 @@ bool read(PyObject* object, int& value) {
 
 bool view_into(std::span<Tensor> views, PyObject* const* objects) {
   for (size_t i = 0; i < views.size(); ++i) {
-    const std::optional<Tensor> view = try_view(objects[i]);
-    if (!view) return false;
+    Device device;
+    const std::optional<Tensor> view = try_view(objects[i], device);
+    if (!view || device != kCpu) return false;
     views[i] = *view;
   }
   return true;
@@ -147,6 +148,37 @@ nb::object try_leaves(nb::handle group, nb::handle call, nb::list x, nb::handle 
   return try_call(group, with_tensors, x, out);
 }
 
+// For the other engines: checks a call whose tensors are on one device, and returns its outputs.
+nb::object try_outputs(nb::handle python_call, nb::list x, nb::handle out, int rank, int size) {
+  if (torch_is_observed()) return nb::none();
+  const OwnedCall owned(python_call, nb::tuple(), nb::none());
+  Call call = owned.get();
+  std::vector<Tensor> inputs, outputs;
+  nb::list results;
+  Device device = kCpu;
+  for (size_t i = 0; i < x.size(); ++i) {
+    Device of_input = kCpu, of_output = kCpu;
+    const std::optional<Tensor> input = try_view(x[i], of_input);
+    if (i == 0) device = of_input;
+    if (!input || of_input != device) return nb::none();
+    const nb::object result =
+        out.is_none() ? try_new_result(call, x[i], *input, size) : nb::object(out[i]);
+    const std::optional<Tensor> output = result ? try_view(result, of_output) : std::nullopt;
+    if (!output || of_output != device) return nb::none();
+    inputs.push_back(*input);
+    outputs.push_back(*output);
+    results.append(result);
+  }
+  call.inputs = inputs;
+  call.outputs = outputs;
+  try {
+    Plan(call, rank, size);
+  } catch (const Error&) {
+    return nb::none();
+  }
+  return results;
+}
+
 template <Collective kCollective, auto... kFields>
 void bind_collective(nb::module_& module) {
   const auto anything = nb::arg().none();
@@ -178,6 +210,11 @@ void bind_shortcut(nb::module_& module) {
              nb::sig("def try_leaves(group: object, call: object, x: object, out: object, /)"
                      " -> list[object] | None"),
              "For a pytree that has been taken apart. Returns None to decline.");
+  module.def(
+      "try_outputs", try_outputs, nb::arg(), nb::arg(), anything, nb::arg(), nb::arg(),
+      nb::sig("def try_outputs(call: object, x: object, out: object, rank: int, size: int, /)"
+              " -> list[object] | None"),
+      "Checks a call for another engine. Returns its outputs, or None to decline.");
 }
 
 }  // namespace jtcoll::python

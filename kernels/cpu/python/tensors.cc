@@ -1,5 +1,9 @@
 // Reading Torch tensors through DLPack's C exchange API, with no link to libtorch.
+#if __has_include(<dlpack/dlpack.h>)
 #include <dlpack/dlpack.h>
+#else
+#include <ATen/dlpack.h>
+#endif
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
@@ -189,13 +193,16 @@ bool is_plain_tensor(nb::handle object) {
   return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
 }
 
-std::optional<Tensor> try_view(nb::handle object, bool any_device) {
+std::optional<Tensor> try_view(nb::handle object, Device& device) {
   if (!is_plain_tensor(object)) return {};
   DLTensor raw;
   if (!(symbols ? read_through_symbols : read_through_python)(object, raw)) return {};
   const std::optional<DType> dtype = to_dtype(raw.dtype);
   const std::span<const int64_t> shape(raw.shape, raw.ndim);
-  if (!dtype || (raw.device.device_type != kDLCPU && !any_device)) return {};
+  const DLDeviceType kind = raw.device.device_type;
+  // To Torch, ROCm's devices are CUDA's.
+  if (!dtype || (kind != kDLCPU && kind != kDLCUDA && kind != kDLROCM)) return {};
+  device = kind == kDLCPU ? kCpu : raw.device.device_id;
   std::byte* const data = static_cast<std::byte*>(raw.data);
   const Tensor view = {data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
   if (!has_its_storage(object, view)) return {};
@@ -205,8 +212,9 @@ std::optional<Tensor> try_view(nb::handle object, bool any_device) {
 std::vector<Tensor> view_all(nb::handle sequence, bool any_device) {
   std::vector<Tensor> views;
   for (const nb::handle object : sequence) {
-    const std::optional<Tensor> view = try_view(object, any_device);
-    if (!view) {
+    Device device;
+    const std::optional<Tensor> view = try_view(object, device);
+    if (!view || (device != kCpu && !any_device)) {
       throw Error(
           ErrorKind::kBadType,
           concat("Tensor ", views.size(), " (a ", nb::inst_name(object).c_str(),

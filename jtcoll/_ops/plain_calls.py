@@ -1,14 +1,16 @@
-"""Pytrees of Torch tensors in built-in containers, such as state dicts, by the native shortcut.
+"""Calls on plain Torch tensors that nothing observes, which need none of Torch's rules.
 
-One comes back at every step, and taking it apart in Python costs more than sending it. So the
-order and the paths of its leaves are worked out once for each outline.
+C++ checks them. Whatever is unusual or wrong is declined, with None, before anything is sent.
 """
 
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from jtcoll import _tree
+from jtcoll._compat import torch_state
 from jtcoll._engines.protocol import Call
 from jtcoll._group import Group
 from jtcoll._native import cpu
@@ -22,7 +24,10 @@ class _Layout(NamedTuple):
 
 
 def attempt(group: Group, call: Call, x: Any, out: Any) -> Any:
-    """Returns the result, or None to decline, having sent nothing."""
+    """Takes a tensor, or a pytree of them in built-in containers, such as a state dict."""
+    if isinstance(x, torch.Tensor):
+        results = attempt_leaves(group, call, [x], None if out is None else [out])
+        return results and results[0]
     opened = cpu.open_tree(x)
     if opened is None or not opened[1]:  # With no leaves, it may be for JAX.
         return None
@@ -35,12 +40,26 @@ def attempt(group: Group, call: Call, x: Any, out: Any) -> Any:
         if opened is None or opened[0] != outline:
             return None
         outputs = [opened[1][index] for index in layout.order]
-    results = cpu.try_leaves(group, tagged(call, layout.tag), inputs, outputs)
+    results = attempt_leaves(group, tagged(call, layout.tag), inputs, outputs)
     if results is None:
         return None
     if out is not None:
         return out
     return cpu.build_tree(outline, [results[index] for index in layout.inverse])
+
+
+def attempt_leaves(
+    group: Group, call: Call, inputs: list[Any], out: list[Any] | None
+) -> list[Any] | None:
+    results: list[Any] | None = cpu.try_leaves(group, call, inputs, out)
+    if results is not None or not inputs or torch_state.is_in_transform():
+        return results
+    outputs: list[Any] | None = cpu.try_outputs(call, inputs, out, group.rank, group.size)
+    if outputs is not None:
+        group._run(call, inputs, outputs)
+        if out is not None:
+            torch_state.increment_version(outputs)
+    return outputs
 
 
 def tag_of(paths: Sequence[str]) -> str:
@@ -56,5 +75,6 @@ def tagged(call: Call, tag: str) -> Call:
 
 @functools.lru_cache(maxsize=32)
 def _layout_of(outline: tuple[object, ...], count: int) -> _Layout:
+    """A pytree comes back at every step, and Python takes longer to open it than C++ to send it."""
     order, structure = _tree.flatten(cpu.build_tree(outline, list(range(count))))
     return _Layout(order, sorted(range(count), key=order.__getitem__), tag_of(structure.paths()))
