@@ -22,6 +22,7 @@ endfunction()
 
 add_vector_path(portable 16)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_vector_path(avx2 32 -mavx2 -mf16c)
-  add_vector_path(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c)
+  # The CPUs that have AVX2 and lack PREFETCHW skip it.
+  add_vector_path(avx2 32 -mavx2 -mf16c -mprfchw)
+  add_vector_path(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mf16c -mprfchw)
 endif()

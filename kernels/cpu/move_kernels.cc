@@ -7,6 +7,7 @@ namespace {
 
 // Shorter turns split the runs that streaming stores combine, and longer ones overlap less.
 constexpr size_t kTurnBytes = 8 * kCacheLine;
+constexpr size_t kAheadBytes = 2 * kTurnBytes;
 
 template <bool kStreamed>
 [[gnu::always_inline]] inline void store(std::byte* to, Bits bits) {
@@ -20,14 +21,24 @@ template <bool kStreamed>
   __builtin_memcpy(to, &bits, kWidth);
 }
 
+// Loads fill the registers before any is stored. A load that follows a store to the same place in
+// another page is held up, and allocators often put two tensors a line apart within their pages.
 template <bool kStreamed>
 [[gnu::always_inline]] inline void take_turn(std::byte* to, const std::byte* from, size_t ahead) {
-#pragma GCC unroll 32
-  for (size_t at = 0; at < kTurnBytes; at += kWidth) {
-    if (at % kCacheLine == 0) __builtin_prefetch(from + at + ahead);
-    Bits bits;
-    __builtin_memcpy(&bits, from + at, kWidth);
-    store<kStreamed>(to + at, bits);
+  constexpr size_t kRegisters = kTurnBytes / kWidth < 16 ? kTurnBytes / kWidth : 16;
+  for (size_t begin = 0; begin < kTurnBytes; begin += kRegisters * kWidth) {
+    Bits held[kRegisters];
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kRegisters; ++i) {
+      const size_t at = begin + i * kWidth;
+      if (ahead && i * kWidth % kCacheLine == 0) {
+        __builtin_prefetch(from + at + ahead);
+        if (!kStreamed) __builtin_prefetch(to + at + ahead, /*for writing*/ 1);
+      }
+      __builtin_memcpy(&held[i], from + at, kWidth);
+    }
+#pragma GCC unroll 16
+    for (size_t i = 0; i < kRegisters; ++i) store<kStreamed>(to + begin + i * kWidth, held[i]);
   }
 }
 
@@ -37,7 +48,7 @@ void move(const Move* moves, int count, size_t bytes) {
   size_t at = 0;
   for (; at + kTurnBytes <= bytes; at += kTurnBytes) {
     // What lies past the end may be a line that a peer is writing.
-    const size_t ahead = at + 2 * kTurnBytes <= bytes ? kTurnBytes : 0;
+    const size_t ahead = at + kTurnBytes + kAheadBytes <= bytes ? kAheadBytes : 0;
     for (int i = 0; i < count; ++i) {
       const auto [to, from, streamed] = moves[i];
       streamed ? take_turn<true>(to + at, from + at, ahead)
