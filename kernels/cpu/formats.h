@@ -26,6 +26,13 @@ using Floats = Vector<float>;
 
 inline constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7f800000, kNaN = 0x7fc00000;
 
+// How much of the register a format's stored elements fill.
+template <class Format>
+constexpr size_t stored_bytes() {
+  if constexpr (requires { Format::kBytes; }) return Format::kBytes;
+  return kWidth;
+}
+
 template <class T>
 struct Plain {
   using Element = T;
@@ -133,10 +140,10 @@ using SoftFloat16 = Interleaved<SmallFloat<5, 10, Specials::kIeee>>;
 #if defined(__F16C__)
 struct Float16 {
   using Element = float;
-  static constexpr int kParts = 2;
   static constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
 
 #if defined(__AVX512F__)
+  static constexpr int kParts = 2;
   // The masked forms cost the same, and spare GCC 12's false alarm about undefined operands.
   static void decode(Bits stored, Floats* parts) {
     const __m512i x = __m512i(stored);
@@ -149,13 +156,14 @@ struct Float16 {
     return Bits(_mm512_maskz_inserti64x4(0xff, _mm512_castsi256_si512(low), high, 1));
   }
 #else
+  // Half a register at a time, since splitting and joining one take the converter's own ports.
+  static constexpr int kParts = 1;
+  static constexpr size_t kBytes = kWidth / 2;
   static void decode(Bits stored, Floats* parts) {
     parts[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(stored)));
-    parts[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(stored), 1));
   }
   static Bits encode(const Floats* parts) {
-    return Bits(
-        _mm256_set_m128i(_mm256_cvtps_ph(parts[1], kNearest), _mm256_cvtps_ph(parts[0], kNearest)));
+    return Bits(_mm256_castsi128_si256(_mm256_cvtps_ph(parts[0], kNearest)));
   }
 #endif
 };

@@ -3,10 +3,12 @@
 // Call no inline function from outside that namespace here: the linker could keep this file's copy,
 // wide instructions and all, for the whole program.
 #include "formats.h"
-#include "reduce.h"
+#include "vector_path.h"
 
 namespace jtcoll::JTCOLL_VECTOR_PATH {
 namespace {
+
+constexpr size_t kAheadBytes = 8 * kCacheLine;
 
 template <Op kOp, class V>
 V combine(V a, V b) {
@@ -23,6 +25,8 @@ V combine(V a, V b) {
 // A fold reduces one register from each of `count` sources, which `load` fetches.
 template <class Format, Op kOp>
 struct Fold {
+  static constexpr size_t kBytes = stored_bytes<Format>();
+
   template <class Load>
   [[gnu::always_inline]] static Bits apply(Load load, int count) {
     using Element = typename Format::Element;
@@ -42,6 +46,8 @@ struct Fold {
 // The real and imaginary parts are neighbouring lanes, or else the format's two parts.
 template <class Format>
 struct ComplexProduct {
+  static constexpr size_t kBytes = kWidth;
+
   template <class Load>
   [[gnu::always_inline]] static Bits apply(Load load, int count) {
     using Element = typename Format::Element;
@@ -68,6 +74,11 @@ struct ComplexProduct {
 };
 
 [[gnu::always_inline]] inline Bits load_bytes(const std::byte* from, size_t bytes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  // GCC would take this one through the stack.
+  if (__builtin_constant_p(bytes) && bytes == kWidth / 2)
+    return Bits(_mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+#endif
   Bits bits = {};
   __builtin_memcpy(&bits, from, bytes);
   return bits;
@@ -81,14 +92,23 @@ void reduce(std::byte* out, std::byte* copy, const std::byte* const* sources, in
     __builtin_memcpy(out + at, &result, width);
     if (copy) __builtin_memcpy(copy + at, &result, width);
   };
+  constexpr size_t kStep = F::kBytes;
   if (count == 2) {
     const std::byte* const pair[] = {sources[0], sources[1]};
-    for (; at + kWidth <= bytes; at += kWidth) {
-      store(F::apply([&](int i) { return load_bytes(pair[i] + at, kWidth); }, 2), kWidth);
+    while (at + kCacheLine <= bytes) {
+      // Converting narrow floats fills the window in which the CPU would look ahead by itself.
+      if (at + kAheadBytes < bytes) {
+        for (const std::byte* source : pair) __builtin_prefetch(source + at + kAheadBytes);
+        if (copy) __builtin_prefetch(copy + at + kAheadBytes, /*for writing*/ 1);
+      }
+#pragma GCC unroll 4
+      for (size_t step = 0; step < kCacheLine / kStep; ++step, at += kStep) {
+        store(F::apply([&](int i) { return load_bytes(pair[i] + at, kStep); }, 2), kStep);
+      }
     }
   }
-  for (; at + kWidth <= bytes; at += kWidth) {
-    store(F::apply([&](int i) { return load_bytes(sources[i] + at, kWidth); }, count), kWidth);
+  for (; at + kStep <= bytes; at += kStep) {
+    store(F::apply([&](int i) { return load_bytes(sources[i] + at, kStep); }, count), kStep);
   }
   if (const size_t tail = bytes - at) {
     store(F::apply([&](int i) { return load_bytes(sources[i] + at, tail); }, count), tail);
