@@ -54,7 +54,9 @@ def apply(collective: Collective, x: T, group: Group | None, out: Any, **argumen
 def _run_eagerly(
     group: Group, call: Call, leaves: list[Any], outputs: list[Any] | None, paths: Sequence[str]
 ) -> Sequence[Any]:
-    results = plain_calls.attempt_leaves(group, call, leaves, outputs)
+    results = plain_calls.attempt_leaves(
+        group, call, tuple(leaves), None if outputs is None else tuple(outputs)
+    )
     return torch_rules.run(group, call, leaves, outputs, paths) if results is None else results
 
 

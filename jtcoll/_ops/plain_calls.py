@@ -4,7 +4,8 @@ C++ checks them. Whatever is unusual or wrong is declined, with None, before any
 """
 
 import functools
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,45 +17,47 @@ from jtcoll._group import Group
 from jtcoll._native import cpu
 from jtcoll._ops import table
 
+Leaves = tuple[Any, ...]
+
 
 class _Layout(NamedTuple):
-    order: list[int]  # For each leaf in the order of travel, its place in the outline.
-    inverse: list[int]
+    to_travel: Callable[[Sequence[Any]], Leaves]  # Reorders leaves from the outline's order.
+    to_outline: Callable[[Sequence[Any]], Leaves]
     tag: str
 
 
 def attempt(group: Group, call: Call, x: Any, out: Any) -> Any:
     """Takes a tensor, or a pytree of them in built-in containers, such as a state dict."""
     if isinstance(x, torch.Tensor):
-        results = attempt_leaves(group, call, [x], None if out is None else [out])
+        results = attempt_leaves(group, call, (x,), None if out is None else (out,))
         return results and results[0]
     opened = cpu.open_tree(x)
     if opened is None or not opened[1]:  # With no leaves, it may be for JAX.
         return None
     outline, leaves = opened
     layout = _layout_of(outline, len(leaves))
-    inputs = [leaves[index] for index in layout.order]
+    inputs = layout.to_travel(leaves)
     outputs = inputs if out is x else None
     if out is not None and out is not x:
         opened = cpu.open_tree(out)
         if opened is None or opened[0] != outline:
             return None
-        outputs = [opened[1][index] for index in layout.order]
+        outputs = layout.to_travel(opened[1])
     results = attempt_leaves(group, tagged(call, layout.tag), inputs, outputs)
     if results is None:
         return None
     if out is not None:
         return out
-    return cpu.build_tree(outline, [results[index] for index in layout.inverse])
+    return cpu.build_tree(outline, layout.to_outline(results))
 
 
 def attempt_leaves(
-    group: Group, call: Call, inputs: list[Any], out: list[Any] | None
-) -> list[Any] | None:
-    results: list[Any] | None = cpu.try_leaves(group, call, inputs, out)
+    group: Group, call: Call, inputs: Leaves, out: Leaves | None
+) -> Sequence[Any] | None:
+    results = cpu.try_leaves(group, call, inputs, out)
     if results is not None or not inputs or torch_state.is_in_transform():
         return results
-    outputs: list[Any] | None = cpu.try_outputs(call, inputs, out, group.rank, group.size)
+    outputs = cpu.try_outputs(call, inputs, out, group.rank, group.size)
     if outputs is not None:
         group._run(call, inputs, outputs)
         if out is not None:
@@ -77,4 +80,9 @@ def tagged(call: Call, tag: str) -> Call:
 def _layout_of(outline: tuple[object, ...], count: int) -> _Layout:
     """A pytree comes back at every step, and Python takes longer to open it than C++ to send it."""
     order, structure = _tree.flatten(cpu.build_tree(outline, list(range(count))))
-    return _Layout(order, sorted(range(count), key=order.__getitem__), tag_of(structure.paths()))
+    inverse = sorted(range(count), key=order.__getitem__)
+    return _Layout(_picker(order), _picker(inverse), tag_of(structure.paths()))
+
+
+def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Leaves]:
+    return operator.itemgetter(*indices) if len(indices) > 1 else tuple

@@ -51,7 +51,7 @@ PyObject* const* items(const nb::object& tuple) { return PySequence_Fast_ITEMS(t
 bool attempt(Communicator& communicator, Call& call, PyObject* const* x, PyObject* const* out,
              std::span<Tensor> views) {
   const size_t count = views.size() / 2;
-  const bool in_place = std::equal(x, x + count, out);
+  const bool in_place = count == 1 ? *x == *out : std::equal(x, x + count, out);
   if (!in_place && !view_into(views.last(count), out)) return false;
   call.inputs = views.first(count);
   call.outputs = in_place ? call.inputs : views.last(count);
@@ -142,14 +142,14 @@ bool try_barrier(nb::handle group) {
   return true;
 }
 
-nb::object try_leaves(nb::handle group, nb::handle call, nb::list x, nb::handle out) {
+nb::object try_leaves(nb::handle group, nb::handle call, nb::tuple x, nb::handle out) {
   const OwnedCall owned(call, nb::tuple(), nb::none());
   Call with_tensors = owned.get();
   return try_call(group, with_tensors, x, out);
 }
 
 // For the other engines: checks a call whose tensors are on one device, and returns its outputs.
-nb::object try_outputs(nb::handle python_call, nb::list x, nb::handle out, int rank, int size) {
+nb::object try_outputs(nb::handle python_call, nb::tuple x, nb::handle out, int rank, int size) {
   if (torch_is_observed()) return nb::none();
   const OwnedCall owned(python_call, nb::tuple(), nb::none());
   Call call = owned.get();
@@ -208,12 +208,12 @@ void bind_shortcut(nb::module_& module) {
   module.def("try_barrier", try_barrier, anything, "Returns False to decline.");
   module.def("try_leaves", try_leaves, anything, nb::arg(), nb::arg(), anything,
              nb::sig("def try_leaves(group: object, call: object, x: object, out: object, /)"
-                     " -> list[object] | None"),
+                     " -> tuple[typing.Any, ...] | None"),
              "For a pytree that has been taken apart. Returns None to decline.");
   module.def(
       "try_outputs", try_outputs, nb::arg(), nb::arg(), anything, nb::arg(), nb::arg(),
       nb::sig("def try_outputs(call: object, x: object, out: object, rank: int, size: int, /)"
-              " -> list[object] | None"),
+              " -> list[typing.Any] | None"),
       "Checks a call for another engine. Returns its outputs, or None to decline.");
 }
 

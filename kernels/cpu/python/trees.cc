@@ -1,96 +1,113 @@
 // Takes plain pytrees apart and builds them again, faster than Python can.
 //
 // A plain pytree is made of lists, tuples, None, and dicts or OrderedDicts whose keys are strings
-// or integers. Its outline is a flat tuple, which Python can look up in a cache:
-//
-//   a leaf        Ellipsis
-//   None          None
-//   a container   its type, its length, then each child, after its key if it has one
-//
-// Leaves are in the outline's order. The order in which they travel is for jtcoll/_tree.py to say.
+// or integers. Its outline is a pair that Python can quickly look up in a cache: the bytes of its
+// nodes, and its keys. Nodes, keys and leaves are each in depth-first order. The order in which
+// leaves travel is for jtcoll/_tree.py to say.
+#include <cstring>
+
 #include "bindings.h"
 
 namespace jtcoll::python {
 namespace {
 
-using namespace nb::literals;
-
 // Python takes anything deeper, and reports a tree that contains itself.
 constexpr int kDeepest = 32;
 
-bool is_mapping(nb::handle type) {
-  return type.is(nb::handle(&PyDict_Type)) || type.is(nb::handle(&PyODict_Type));
+enum Kind : uint32_t { kLeaf, kNone, kList, kTuple, kDict, kOrderedDict };
+
+struct Node {
+  Kind kind : 3;
+  uint32_t children : 29;
+};
+
+nb::object to_tuple(std::vector<nb::object>& items) {
+  nb::object tuple = nb::steal(PyTuple_New(items.size()));
+  if (!tuple) throw nb::python_error();
+  for (size_t i = 0; i < items.size(); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, items[i].release().ptr());
+  return tuple;
 }
 
 class Opener {
  public:
   // Returns false unless the tree is plain, with Torch tensors for leaves.
   bool add(nb::object tree, int depth = 0) {
+    PyObject* const raw = tree.ptr();
+    const size_t index = nodes_.size();
     if (is_plain_tensor(tree)) {
-      leaves.append(tree);
-      outline.append(nb::handle(Py_Ellipsis));
+      nodes_.push_back({kLeaf, 0});
+      leaves_.push_back(std::move(tree));
       return true;
     }
-    if (tree.is_none()) {
-      outline.append(tree);
-      return true;
-    }
-    const bool keyed = is_mapping(tree.type());
-    if (!(keyed || PyList_CheckExact(tree.ptr()) || PyTuple_CheckExact(tree.ptr())) ||
-        depth == kDeepest) {
-      return false;
-    }
-    outline.append(tree.type());
-    outline.append(nb::len(tree));
-    const auto add_item = [&](nb::handle key, nb::handle child) {
-      // Other keys can be equal and yet print differently, as 1 and True do.
-      if (!PyUnicode_CheckExact(key.ptr()) && !PyLong_CheckExact(key.ptr())) return false;
-      outline.append(key);
-      return add(nb::borrow(child), depth + 1);
+    const auto add_child = [&](nb::handle child) {
+      ++nodes_[index].children;
+      return depth < kDeepest && add(nb::borrow(child), depth + 1);
     };
-    if (PyDict_CheckExact(tree.ptr())) {
-      for (const auto [key, child] : nb::borrow<nb::dict>(tree)) {
-        if (!add_item(key, child)) return false;
-      }
-      return true;
+    const auto add_item = [&](nb::handle key, nb::handle child) {
+      keys_.push_back(nb::borrow(key));
+      // Other keys can be equal and yet print differently, as 1 and True do.
+      return (PyUnicode_CheckExact(key.ptr()) || PyLong_CheckExact(key.ptr())) && add_child(child);
+    };
+    bool plain = true;
+    if (PyDict_CheckExact(raw)) {
+      nodes_.push_back({kDict, 0});
+      PyObject *key, *child;
+      for (Py_ssize_t at = 0; plain && PyDict_Next(raw, &at, &key, &child);)
+        plain = add_item(key, child);
+    } else if (PyList_CheckExact(raw) || PyTuple_CheckExact(raw)) {
+      nodes_.push_back({PyList_CheckExact(raw) ? kList : kTuple, 0});
+      for (Py_ssize_t i = 0; plain && i < PySequence_Fast_GET_SIZE(raw); ++i)
+        plain = add_child(PySequence_Fast_GET_ITEM(raw, i));
+    } else if (PyODict_CheckExact(raw)) {
+      nodes_.push_back({kOrderedDict, 0});
+      for (const nb::handle key : tree) plain = plain && add_item(key, nb::object(tree[key]));
+    } else {
+      nodes_.push_back({kNone, 0});
+      plain = tree.is_none();
     }
-    for (const nb::handle each : tree) {
-      if (!(keyed ? add_item(each, nb::object(tree[each])) : add(nb::borrow(each), depth + 1)))
-        return false;
-    }
-    return true;
+    return plain;
   }
 
-  nb::list outline, leaves;
+  nb::object take_outline_and_leaves() {
+    const nb::bytes nodes(nodes_.data(), nodes_.size() * sizeof(Node));
+    return nb::make_tuple(nb::make_tuple(nodes, to_tuple(keys_)), to_tuple(leaves_));
+  }
+
+ private:
+  std::vector<Node> nodes_;
+  std::vector<nb::object> keys_, leaves_;
 };
 
 class Builder {
  public:
-  Builder(nb::handle outline, nb::handle leaves) : outline_(outline), leaves_(leaves) {}
+  Builder(nb::handle outline, nb::handle leaves)
+      : nodes_(nb::cast<nb::bytes>(outline[0])), keys_(outline[1]), leaves_(leaves) {}
 
   nb::object build() {
-    const nb::object type = next();
-    if (type.is_none()) return type;
-    if (type.is(nb::handle(Py_Ellipsis))) return leaves_[leaves_taken_++];
-    size_t length = nb::cast<size_t>(next());
-    if (is_mapping(type)) {
-      const nb::object mapping = type();
-      while (length--) {
-        const nb::object key = next();
-        mapping[key] = build();
-      }
-      return mapping;
+    Node node;
+    if (++nodes_taken_ * sizeof node > nodes_.size()) throw nb::index_error();
+    std::memcpy(&node, nodes_.c_str() + (nodes_taken_ - 1) * sizeof node, sizeof node);
+    if (node.kind == kNone) return nb::none();
+    if (node.kind == kLeaf) return leaves_[leaves_taken_++];
+    if (node.kind == kList || node.kind == kTuple) {
+      nb::list children;
+      while (children.size() < node.children) children.append(build());
+      return node.kind == kList ? nb::object(children) : nb::tuple(children);
     }
-    nb::list children;
-    while (length--) children.append(build());
-    return type.is(children.type()) ? nb::object(children) : nb::tuple(children);
+    const nb::object mapping = nb::handle(node.kind == kDict ? &PyDict_Type : &PyODict_Type)();
+    for (size_t i = 0; i < node.children; ++i) {
+      const nb::object key = keys_[keys_taken_++];
+      mapping[key] = build();
+    }
+    return mapping;
   }
 
  private:
-  nb::object next() { return outline_[outline_taken_++]; }
-
-  nb::handle outline_, leaves_;
-  size_t outline_taken_ = 0, leaves_taken_ = 0;
+  nb::bytes nodes_;
+  nb::object keys_;
+  nb::handle leaves_;
+  size_t nodes_taken_ = 0, keys_taken_ = 0, leaves_taken_ = 0;
 };
 
 }  // namespace
@@ -100,11 +117,11 @@ void bind_trees(nb::module_& module) {
       "open_tree",
       [](nb::object tree) -> nb::object {
         Opener opener;
-        if (!opener.add(tree)) return nb::none();
-        return nb::make_tuple(nb::tuple(opener.outline), opener.leaves);
+        return opener.add(tree) ? opener.take_outline_and_leaves() : nb::none();
       },
       nb::arg().none(),
-      nb::sig("def open_tree(tree: object, /) -> tuple[tuple[object, ...], list[object]] | None"),
+      nb::sig(
+          "def open_tree(tree: object, /) -> tuple[tuple[object, ...], tuple[object, ...]] | None"),
       "The outline and the leaves, or None unless it is a plain pytree of plain tensors.");
   module.def(
       "build_tree",
