@@ -9,8 +9,8 @@ import jtcoll
 group = jtcoll.init_from_jax()
 print(f"JAX process {jax.process_index()} is Torch rank {torch.distributed.get_rank()}")
 
-# One buffer, two frameworks.
-array = jnp.full(4, group.rank + 1.0)
+# One buffer, two frameworks. It is on the CPU, since NCCL would need a GPU for each process.
+array = jnp.full(4, group.rank + 1.0, device=jax.local_devices(backend="cpu")[0])
 tensor = jtcoll.to_torch(array, copy=False)
 print("shared with no copy:", tensor.data_ptr() == array.unsafe_buffer_pointer())
 
