@@ -12,21 +12,25 @@ add_subdirectory(kernels/cpu)
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 
-# Finds a Python package's folder without importing it.
-function(find_python_package name result)
-  execute_process(
-    COMMAND ${Python_EXECUTABLE} -c
-      "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
-  if(failed)
-    message(FATAL_ERROR "The build needs the Python package ${name}. See BUILD.md.")
-  endif()
-  set(${result} ${folder} PARENT_SCOPE)
+# Finds the folder of the first of these Python packages that is installed, without importing it.
+function(find_python_package result)
+  foreach(name ${ARGN})
+    execute_process(
+      COMMAND ${Python_EXECUTABLE} -c
+        "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+      OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE RESULT_VARIABLE failed ERROR_QUIET)
+    if(NOT failed)
+      set(${result} ${folder} PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  message(FATAL_ERROR "The build needs the Python package ${ARGV1}. See BUILD.md.")
 endfunction()
 
-find_python_package(nanobind nanobind_folder)
-find_python_package(tvm_ffi dlpack_folder)
-find_python_package(jaxlib jaxlib_folder)
+find_python_package(nanobind_folder nanobind)
+find_python_package(jaxlib_folder jaxlib)
+# Both ship dlpack.h. An isolated build takes the small one, and an offline build has Torch.
+find_python_package(dlpack_folder tvm_ffi torch)
 find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_folder}/cmake)
 
 file(GLOB bindings CONFIGURE_DEPENDS kernels/cpu/python/*.cc)

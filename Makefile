@@ -17,9 +17,8 @@ demo: install
 test: install
 	CUDA_VISIBLE_DEVICES= JAX_PLATFORMS=cpu $(PYTHON) -m pytest $(TESTS)
 
-# Installs nothing: a GPU machine has its own builds of Torch and JAX, and may be offline.
 test-gpu:
-	$(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON)) -m pytest -s tests/gpu
+	scripts/test-gpu.sh $(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON)) $(TESTS)
 
 test-native: $(VENV)/.tools
 	$(IN_VENV) scripts/test-native.sh
