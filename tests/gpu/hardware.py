@@ -3,15 +3,25 @@
 Each class runs in ranks of its own, so a crash or a ruined CUDA context costs one test.
 """
 
-import time
+import contextlib
+import os
 import unittest
+from unittest import mock
 
 import torch
 
+import jtcoll
 from jtcoll._bootstrap import cuda
+from jtcoll._engines import nccl
 from jtcoll.mosaic import _driver, _status, _team
 
 TEST_SECONDS = 150
+
+
+def needs_gpu():
+    """Skips a class or a test unless there is a GPU, which its ranks may share."""
+    reason = cuda.shortage(1)
+    return unittest.skipIf(reason, f"This needs a GPU, but {reason}.")
 
 
 def needs_hopper(gpus=1):
@@ -24,37 +34,53 @@ def needs_hopper(gpus=1):
     )
 
 
-class TwoStreams:
-    """Two ranks in one process, each with a stream on the current GPU.
+def connect():
+    """Starts the world's engine for CUDA tensors, even if it is NCCL's and the ranks share a GPU.
+
+    NCCL takes such ranks if each claims a host of its own, and then joins them over loopback.
+    """
+    world, device = jtcoll.world(), torch.device("cuda", torch.cuda.current_device())
+    with contextlib.ExitStack() as stack:
+        if world.backend == "jtcoll" and cuda.shortage(world.size):
+            name = f"rank{world.rank}"
+            os.environ.update(NCCL_HOSTID=name, NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+            stack.enter_context(mock.patch.object(nccl, "_gpu_name", return_value=name))
+        world._engine(device)
+
+
+class Streams:
+    """Ranks in one process, each with a stream on the current GPU.
 
     Loading a kernel or allocating memory may wait for a running kernel, which would be waiting
-    for the other rank. So do both before `each`.
+    for another rank. So do both before launching.
     """
 
-    def __init__(self, timeout=10.0):
+    def __init__(self, size, timeout=10.0):
         gpu = _driver.gpu(torch.cuda.current_device())
+        share = min(2 * gpu.multiprocessors // size, gpu.multiprocessors)  # All must be resident.
         plans = [
-            _team.make_plan(rank, 2, multiprocessors=gpu.multiprocessors, timeout=timeout)
-            for rank in range(2)
+            _team.make_plan(rank, size, multiprocessors=share, timeout=timeout)
+            for rank in range(size)
         ]
         nbytes = _team.buffer_bytes(plans[0])
         self._buffers = [torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in plans]
         self.status = _status.Status(gpu)
         self.teams = [_team.Team(plan, self._buffers, self.status) for plan in plans]
         self._streams = [torch.cuda.Stream() for _ in plans]
+        torch.cuda._sleep(1)  # Loads it.
 
-    def each(self, launch, times=1):
-        """Calls `launch(rank, team)` on both streams, and returns the seconds for one turn."""
+    def in_turns(self, launch, turns):
+        """Calls `launch(turn, rank, team)` on each rank's stream, and waits only at the end."""
         torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(times):
+        for turn in range(turns):
             for rank, stream in enumerate(self._streams):
                 with torch.cuda.stream(stream):
-                    launch(rank, self.teams[rank])
+                    launch(turn, rank, self.teams[rank])
         torch.cuda.synchronize()
-        seconds = time.perf_counter() - start
         self.status.check()
-        return seconds / times
+
+    def each(self, launch, times=1):
+        self.in_turns(lambda _, rank, team: launch(rank, team), times)
 
 
 def stall():

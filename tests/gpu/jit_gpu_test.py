@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import jtcoll
 from jtcoll import testing
+from tests.gpu import hardware
 
 
 class OnGpus:
@@ -50,9 +51,19 @@ class OneGpuTest(OnGpus, testing.MultiProcessTestCase):
     pass
 
 
-@testing.requires_devices(2, "cuda")
-class TwoGpusTest(OnGpus, testing.MultiProcessTestCase):
-    pass
+@hardware.needs_gpu()
+class TwoRanksByNcclTest(OnGpus, testing.MultiProcessTestCase):
+    world_size = 2
+
+    @classmethod
+    def setUpClass(cls):
+        hardware.connect()
+
+
+@hardware.needs_hopper()
+class TwoRanksByMosaicTest(OnGpus, testing.MultiProcessTestCase):
+    world_size = 2
+    backend = "mosaic"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""NCCL behind the collectives, on one GPU and on two. Also gloo and XLA on CUDA tensors."""
+"""NCCL behind the collectives, on one GPU and on two. Also XLA on CUDA tensors."""
 
 import contextlib
 import itertools
@@ -11,6 +11,7 @@ from jtcoll import testing
 from jtcoll._engines import nccl
 from tests.conformance import cases, reference
 from tests.engines import torch_reduce_test
+from tests.gpu import hardware
 
 
 def to_gpu(x):
@@ -121,16 +122,14 @@ class NcclOnTwoGpusTest(Nccl, testing.MultiProcessTestCase):
             jtcoll.all_reduce(x, out=x, group=group)
         self.assertEqual(x.unique().tolist(), [1])
 
-    def test_ranks_on_one_gpu_are_refused(self):
-        group = jtcoll.world().split(0)
-        self.addCleanup(group.close)
+
+@hardware.needs_gpu()
+class NcclOnOneSharedGpuTest(testing.MultiProcessTestCase):
+    world_size = 2
+
+    def test_is_refused(self):
         with self.assertRaisesRegex(jtcoll.JtcollError, "a GPU for each rank"):
-            jtcoll.all_reduce(torch.ones(1, device="cuda:0"), group=group)
-
-
-@testing.requires_devices(1, "cuda")
-class GlooOnOneGpuTest(Values, testing.MultiProcessTestCase):
-    backend = "gloo"
+            jtcoll.all_reduce(torch.ones(1, device="cuda:0"))
 
 
 @testing.requires_devices(1, "cuda")

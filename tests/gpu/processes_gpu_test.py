@@ -1,13 +1,14 @@
-"""One GPU: two processes that share it, and NCCL at one rank."""
+"""One GPU: two processes that share it, and NCCL and NVSHMEM at one rank."""
 
 import jax
 import torch
 import torch.distributed as dist
 
 import jtcoll
-from jtcoll import testing
+from jtcoll import mosaic, testing
 from jtcoll._engines import mosaic_calls
 from tests.gpu import collectives_on_gpus, hardware
+from tests.mosaic import low_level_kernels
 from tests.mosaic.kernel_cases import CASES
 
 
@@ -45,6 +46,16 @@ class NcclTest(collectives_on_gpus.Collectives, testing.MultiProcessTestCase):
         x = torch.arange(4.0, device=self.device)
         dist.all_reduce(x)
         self.assertEqual(x.tolist(), [0, 1, 2, 3])
+
+
+@hardware.needs_hopper()
+class NvshmemTest(testing.MultiProcessTestCase):
+    world_size = 1
+
+    def test_a_low_level_kernel_loads_and_knows_its_device(self):
+        mosaic.init_nvshmem()
+        kernel = mosaic.torch_kernel(low_level_kernels.device_id(), device="cuda")
+        self.assertEqual(kernel().tolist(), [0])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""One GPU: the launcher, and every kernel with two ranks as two streams."""
+"""One GPU: the launcher, and every kernel with ranks as streams."""
+
+import random
 
 import jax
 import jax.numpy as jnp
@@ -83,26 +85,26 @@ class TwoStreamsTest(testing.MultiProcessTestCase):
 
     @parameterized.named_parameters(NAMED)
     def test_collective(self, name):
-        ranks = hardware.TwoStreams()
+        ranks = hardware.Streams(2)
         for dtype in DTYPES:
             for count in (0, 1, 4096, 100_003):
                 self.check(ranks, CASES[name], dtype, count)
         self.check(ranks, CASES[name], torch.float32, 2**23 + 4)  # Several rounds.
 
     def test_other_ops(self):
-        ranks = hardware.TwoStreams()
+        ranks = hardware.Streams(2)
         for dtype, op in ((torch.bfloat16, "mean"), (torch.float32, "max"), (torch.int8, "prod")):
             self.check(ranks, CASES["all_reduce_one_shot"], dtype, 100_003, op)
 
     def test_device_id(self):
-        ranks, outs = hardware.TwoStreams(), [counters(2), counters(2)]
+        ranks, outs = hardware.Streams(2), [counters(2), counters(2)]
         for team in ranks.teams:
             team.load(device_id.build)
         ranks.each(lambda rank, team: team.gather_ids(rank, outs[rank]))
         self.assertEqual([out.tolist() for out in outs], [[0, 1]] * 2)
 
     def test_barrier_orders_the_streams_and_names_a_missing_rank(self):
-        ranks, written, seen = hardware.TwoStreams(timeout=2), counters(1), counters(1)
+        ranks, written, seen = hardware.Streams(2, timeout=2), counters(1), counters(1)
         for team in ranks.teams:
             team.load(barrier.build)
 
@@ -135,6 +137,37 @@ class TwoStreamsTest(testing.MultiProcessTestCase):
             _semaphore.signal(own, 1, 3)
         self.assertTrue(wait(2, 10))
         self.assertEqual((written.item(), own.tolist()), (7, [0, 1]))
+
+
+@hardware.needs_hopper()
+class ManyStreamsTest(testing.MultiProcessTestCase):
+    world_size = 1
+    timeout = hardware.TEST_SECONDS
+
+    @parameterized.parameters((3, *CASES), (8, "all_reduce_two_shot", "all_to_all", "broadcast"))
+    def test_kernels_follow_one_another_with_no_pause_and_late_ranks(self, size, *names):
+        ranks, rng = hardware.Streams(size), random.Random(size)
+        for name in names:
+            for team in ranks.teams:
+                CASES[name].load(team, torch.float32)
+        calls = []
+        for _ in range(200):
+            case, count = CASES[rng.choice(names)], int(2 ** rng.uniform(0, 23) / size) + 1
+            xs = list(torch.randn(size, size if case.splits else 1, count, device="cuda"))
+            expected = [case.expected(xs, rank) for rank in range(size)]
+            calls.append((case, xs, [torch.full_like(e, torch.nan) for e in expected], expected))
+
+        def launch(turn, rank, team):
+            case, xs, outs, _ = calls[turn]
+            if turn == 0:
+                hardware.stall()  # Lets the host get ahead.
+            elif rng.random() < 0.2:
+                torch.cuda._sleep(rng.randrange(200_000))
+            case.run(team, xs[rank], outs[rank])
+
+        ranks.in_turns(launch, len(calls))
+        for turn, (_, _, outs, expected) in enumerate(calls):
+            self.assertTrue(all(map(torch.equal, outs, expected)), turn)
 
 
 if __name__ == "__main__":

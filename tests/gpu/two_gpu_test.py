@@ -70,14 +70,9 @@ class BenchTest(absltest.TestCase):
             with open(f"{folder}/out") as report:
                 return json.load(report)["results"]
 
-    def test_mosaic_beside_nccl(self):
-        for ours, nccl in zip(self.bench("mosaic"), self.bench("nccl"), strict=True):
-            self.assertTrue(ours["right"] and nccl["right"])
-            self.record_property(
-                f"all_reduce of {ours['bytes']:,} bytes on two GPUs",
-                f"mosaic {ours['seconds'] * 1e6:.1f} µs, NCCL {nccl['seconds'] * 1e6:.1f} µs, "
-                f"ratio {ours['seconds'] / nccl['seconds']:.2f}",
-            )
+    def test_mosaic_and_nccl_are_right(self):
+        for backend in ("mosaic", "nccl"):
+            self.assertEqual([row["right"] for row in self.bench(backend)], [True] * 4, backend)
 
 
 if __name__ == "__main__":
