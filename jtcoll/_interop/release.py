@@ -59,7 +59,7 @@ class _Releaser:
             for reached in [mark(stream) for mark, stream in streams]:
                 while not reached() and not self._stopping.wait(_POLL_SECONDS):
                     pass
-        except RuntimeError as error:  # The device has failed. Later loans must not pile up.
+        except Exception as error:  # The device may have failed. Later loans must not pile up.
             # Only the text is logged, as a traceback would hold the memory.
             logging.getLogger("jtcoll").error(f"Could not wait for work on shared memory: {error}")
 

@@ -56,7 +56,7 @@ class ReleaseTest(absltest.TestCase):
 
     def test_a_failed_device_is_reported_and_later_loans_are_still_released(self):
         def fail(_):
-            raise RuntimeError("the device is lost")
+            raise OSError("the device is lost")
 
         with self.assertLogs("jtcoll") as logs:
             self.assertTrue(lend(torch.ones(1), fail, None).wait(PATIENCE))
