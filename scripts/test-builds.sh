@@ -26,7 +26,7 @@ for way in "$@"; do
     git) install "git+file://$scratch/source" ;;
     editable) install --editable ./source ;;
     offline)
-      install scikit-build-core nanobind apache-tvm-ffi cmake ninja absl-py jax numpy torch
+      install scikit-build-core nanobind cmake ninja absl-py jax numpy torch
       # A namespace with no network proves that nothing is fetched.
       unshare --net --map-root-user pip install --quiet --no-index --no-build-isolation ./source
       ;;
