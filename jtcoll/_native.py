@@ -25,7 +25,9 @@ def _make_error(kind: cpu.ErrorKind, message: str, ranks: list[int]) -> Exceptio
 
 
 cpu.set_error_factory(_make_error)
-cpu.use_torch(torch.Tensor, torch.nn.Parameter, torch_state.increment_version)
+cpu.use_torch(
+    torch.Tensor, torch.nn.Parameter, torch_state.increment_version, torch_state.is_traced_here
+)
 cpu.use_symbols(torch_symbols.find())
 for _observer in torch_state.OBSERVERS:
     cpu.watch_torch(*_observer)

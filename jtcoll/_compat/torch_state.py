@@ -41,6 +41,11 @@ def is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0
 
 
+def is_traced_here() -> bool:
+    """What OBSERVERS miss: torch.jit.trace, and a mode whose flag another thread has cleared."""
+    return is_intercepted() or bool(torch.jit.is_tracing())
+
+
 def is_placeholder(tensor: torch.Tensor) -> bool:
     """Whether a compiler's tracer made it, to stand for a plain tensor."""
     return type(tensor).__module__.startswith("torch._subclasses.")

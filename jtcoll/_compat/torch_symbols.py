@@ -18,6 +18,7 @@ _OTHERS = (
     "_ZN2at6native12is_inferenceERKNS_6TensorE",
     "_ZN5torch8autograd4impl12bump_versionERKN2at6TensorE",
     "_ZN5torch3jit6tracer15getTracingStateEv",
+    "_ZN3c104impl20TorchDispatchModeTLS9stack_lenEv",
 )
 
 

@@ -1,8 +1,12 @@
 """libtorch's C++ functions are there, and give the answers that Python does."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from absl.testing import absltest, parameterized
+from torch.utils import _python_dispatch
+from torch.utils.flop_counter import FlopCounterMode
 
 import jtcoll
 from jtcoll._compat import torch_symbols
@@ -38,13 +42,35 @@ class TorchSymbolsTest(parameterized.TestCase):
             imaginary.conj().imag,
             torch.ones(1, requires_grad=True),
             torch.ones(1).to_sparse(),
+            torch.ones(1, dtype=torch.uint8).view(torch.uint4),
+            torch.ones(1, dtype=torch.int8).view(torch.int7),
             torch.ones(1, device="meta"),
         ):
             self.assertIsNone(shortcut(unusual))
         seen = []
         torch.vmap(lambda row: seen.append(shortcut(row)) or row)(x)
         torch.jit.trace(lambda x: seen.append(shortcut(x)) or x + 1, x, check_trace=False)
-        self.assertEqual(seen, [None, None])
+        # Another thread that leaves a mode clears the flag.
+        with (
+            FlopCounterMode(display=False),
+            mock.patch.object(_python_dispatch, "_is_in_torch_dispatch_mode", False),
+        ):
+            seen.append(shortcut(x))
+        self.assertEqual(seen, [None] * 3)
+
+    def test_a_list_that_changes_during_a_call_is_taken_as_it_was(self):
+        group = jtcoll.Group.from_store(dist.HashStore(), 0, 1)
+        x, out = list(torch.ones(3, 1 << 18)), list(torch.zeros(3, 1 << 18))
+        last = out[-1]
+
+        class Clearing(torch.overrides.TorchFunctionMode):  # C++ asks large tensors for their size.
+            def __torch_function__(self, function, types, args=(), kwargs=None):
+                out.clear()
+                return function(*args, **kwargs or {})
+
+        with Clearing():
+            jtcoll.all_reduce(x, out=out, group=group)
+        self.assertEqual((out, last.unique().tolist()), ([], [1]))
 
 
 if __name__ == "__main__":

@@ -42,8 +42,8 @@ class PythonCaller final : public Caller {
   PyThreadState* released_ = nullptr;
 };
 
-// Whether torch.jit.trace is recording on this thread.
-bool is_in_jit_trace();
+// Whether this thread is in torch.jit.trace or a dispatch mode.
+bool is_traced_here();
 
 // Whether it is a Tensor or a Parameter, and of no subclass.
 bool is_plain_tensor(nb::handle object);

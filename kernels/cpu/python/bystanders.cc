@@ -36,7 +36,7 @@ bool torch_is_observed() {
   for (Observer& observer : observers) {
     if (observer.variable.get() != observer.idle.ptr()) return true;
   }
-  return is_in_jit_trace();
+  return is_traced_here();
 }
 
 bool jax_may_be_tracing() {

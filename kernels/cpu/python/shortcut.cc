@@ -87,10 +87,11 @@ nb::object on_tensor(Communicator& communicator, Call& call, PyObject* x, nb::ha
 }
 
 nb::object on_sequence(Communicator& communicator, Call& call, nb::handle x, nb::handle out) {
-  if (!out.is_none() && !(out.type().is(x.type()) && nb::len(out) == nb::len(x))) return nb::none();
+  if (!out.is_none() && !out.type().is(x.type())) return nb::none();
   // The tuples keep the tensors alive, whatever other threads do to the user's lists.
-  const nb::tuple inputs(x);
+  const nb::tuple inputs(x), given(out.is_none() || out.is(x) ? nb::handle(inputs) : out);
   const size_t count = inputs.size();
+  if (given.size() != count) return nb::none();
   std::vector<Tensor> views(2 * count);
   if (!view_into({views.data(), count}, items(inputs))) return nb::none();
   nb::list made;
@@ -99,7 +100,7 @@ nb::object on_sequence(Communicator& communicator, Call& call, nb::handle x, nb:
     if (!result) return nb::none();
     made.append(result);
   }
-  const nb::tuple outputs(out.is_none() ? made : out.is(x) ? nb::handle(inputs) : out);
+  const nb::tuple outputs = out.is_none() ? nb::tuple(made) : given;
   if (!attempt(communicator, call, items(inputs), items(outputs), views)) return nb::none();
   if (out.is_none()) return PyList_CheckExact(x.ptr()) ? nb::object(made) : nb::object(outputs);
   for (const nb::handle each : outputs) mark_written(each);

@@ -26,12 +26,15 @@ using namespace nb::literals;
 
 // Set once by use_torch, and never released.
 struct {
-  nb::handle tensor_type, parameter_type, increment_version, empty_like, jit_is_tracing;
-  nb::handle requires_grad, is_neg, is_conj, new_empty;  // Descriptors, to spare the look-up.
+  nb::handle tensor_type, parameter_type, increment_version, empty_like, is_traced_here;
+  nb::handle int8, uint8;
+  nb::handle dtype, requires_grad, is_neg, is_conj,
+      new_empty;  // Descriptors, to spare the look-up.
   DLPackDLTensorFromPyObjectNoSync read;
 } torch;
 
-void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object increment_version) {
+void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object increment_version,
+               nb::object is_traced_here) {
   const auto capsule = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
   const auto* header = static_cast<DLPackExchangeAPIHeader*>(capsule.data("dlpack_exchange_api"));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
@@ -48,8 +51,12 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
   torch.is_neg = keep("is_neg");
   torch.is_conj = keep("is_conj");
   torch.new_empty = keep("new_empty");
-  torch.empty_like = nb::getattr(nb::module_::import_("torch"), "empty_like").release();
-  torch.jit_is_tracing = nb::getattr(nb::module_::import_("torch.jit"), "is_tracing").release();
+  torch.dtype = keep("dtype");
+  const nb::module_ module = nb::module_::import_("torch");
+  torch.empty_like = nb::getattr(module, "empty_like").release();
+  torch.int8 = nb::getattr(module, "int8").release();
+  torch.uint8 = nb::getattr(module, "uint8").release();
+  torch.is_traced_here = is_traced_here.release();
   torch.tensor_type = tensor_type.release();
   torch.parameter_type = parameter_type.release();
   torch.increment_version = increment_version.release();
@@ -66,12 +73,13 @@ struct Symbols {
   bool (*is_inference)(Handle);
   void (*bump_version)(Handle);
   const std::shared_ptr<void>& (*jit_trace)();  // Empty outside torch.jit.trace.
+  int64_t (*count_dispatch_modes)();
 
   static Handle handle(nb::handle tensor) { return reinterpret_cast<Handle>(tensor.ptr() + 1); }
 };
 std::optional<Symbols> symbols;
 
-void use_symbols(std::optional<std::array<uintptr_t, 7>> addresses) {
+void use_symbols(std::optional<std::array<uintptr_t, 8>> addresses) {
   symbols = addresses ? std::optional(std::bit_cast<Symbols>(*addresses)) : std::nullopt;
 }
 
@@ -106,6 +114,20 @@ bool is_false(PyObject* result) {
   return nb::steal(result).is(Py_False);
 }
 
+// A new reference, or null.
+PyObject* get(nb::handle descriptor, nb::handle tensor) {
+  return Py_TYPE(descriptor.ptr())
+      ->tp_descr_get(descriptor.ptr(), tensor.ptr(), tensor.type().ptr());
+}
+
+// Torch exports its integers of 1 to 7 bits as those of 8.
+bool is_narrower_than_it_says(nb::handle tensor, DType dtype) {
+  if (dtype != DType::kInt8 && dtype != DType::kUInt8) return false;
+  const nb::object own = nb::steal(get(torch.dtype, tensor));
+  if (!own) throw nb::python_error();
+  return !own.is(torch.int8) && !own.is(torch.uint8);
+}
+
 bool lacks(nb::handle method, nb::handle tensor) {
   return is_false(PyObject_CallOneArg(method.ptr(), tensor.ptr()));
 }
@@ -128,9 +150,7 @@ bool read_through_python(nb::handle object, DLTensor& raw) {
     PyErr_Clear();
     return false;
   }
-  PyObject* const flag = torch.requires_grad.ptr();
-  return is_false(Py_TYPE(flag)->tp_descr_get(flag, object.ptr(), object.type().ptr())) &&
-         lacks(torch.is_neg, object) &&
+  return is_false(get(torch.requires_grad, object)) && lacks(torch.is_neg, object) &&
          (raw.dtype.code != kDLComplex || lacks(torch.is_conj, object));
 }
 
@@ -185,8 +205,9 @@ void reduce_tensors(nb::handle out, nb::handle sources, int op) {
 
 }  // namespace
 
-bool is_in_jit_trace() {
-  return symbols ? symbols->jit_trace() != nullptr : torch.jit_is_tracing().is(Py_True);
+bool is_traced_here() {
+  if (!symbols) return torch.is_traced_here().is(Py_True);
+  return symbols->jit_trace() != nullptr || symbols->count_dispatch_modes() > 0;
 }
 
 bool is_plain_tensor(nb::handle object) {
@@ -202,6 +223,7 @@ std::optional<Tensor> try_view(nb::handle object, Device& device) {
   const DLDeviceType kind = raw.device.device_type;
   // To Torch, ROCm's devices are CUDA's.
   if (!dtype || (kind != kDLCPU && kind != kDLCUDA && kind != kDLROCM)) return {};
+  if (is_narrower_than_it_says(object, *dtype)) return {};
   device = kind == kDLCPU ? kCpu : raw.device.device_id;
   std::byte* const data = static_cast<std::byte*>(raw.data);
   const Tensor view = {data ? data + raw.byte_offset : data, *dtype, shape, raw.strides};
@@ -267,7 +289,7 @@ OwnedCall::OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, boo
 
 void bind_tensors(nb::module_& module) {
   module.def("use_torch", use_torch, "tensor_type"_a, "parameter_type"_a, "increment_version"_a,
-             "Must be called before any function that takes tensors.");
+             "is_traced_here"_a, "Must be called before any function that takes tensors.");
   module.def("use_symbols", use_symbols, "addresses"_a.none());
   module.def("uses_symbols", [] { return symbols.has_value(); });
   module.def("vector_path", [] { return vector_path().name; });
