@@ -49,14 +49,16 @@ class TorchSymbolsTest(parameterized.TestCase):
             self.assertIsNone(shortcut(unusual))
         seen = []
         torch.vmap(lambda row: seen.append(shortcut(row)) or row)(x)
-        torch.jit.trace(lambda x: seen.append(shortcut(x)) or x + 1, x, check_trace=False)
         # Another thread that leaves a mode clears the flag.
         with (
             FlopCounterMode(display=False),
             mock.patch.object(_python_dispatch, "_is_in_torch_dispatch_mode", False),
         ):
             seen.append(shortcut(x))
-        self.assertEqual(seen, [None] * 3)
+        self.assertEqual(seen, [None] * 2)
+        if hasattr(torch.jit, "trace"):
+            torch.jit.trace(lambda x: seen.append(shortcut(x)) or x + 1, x, check_trace=False)
+            self.assertEqual(seen, [None] * 3)
 
     def test_a_list_that_changes_during_a_call_is_taken_as_it_was(self):
         group = jtcoll.Group.from_store(dist.HashStore(), 0, 1)

@@ -140,6 +140,7 @@ class AutogradTest(testing.MultiProcessTestCase):
         graph = make_fx(lambda x: jtcoll.all_reduce(x))(torch.zeros(oracle.SHAPE))
         assert_close(graph(self.stack[self.rank]), self.stack.sum(0))
 
+    @absltest.skipUnless(hasattr(torch.jit, "trace"), "This Torch has no torch.jit.trace.")
     def test_jit_trace_is_refused(self):
         for function in (
             jtcoll.all_reduce,
