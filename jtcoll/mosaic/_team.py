@@ -23,13 +23,14 @@ Build = Callable[..., Kernel]
 # A block is one warpgroup, so an SM holds two whatever their registers. With no more blocks than
 # SMs, they are all resident, even if two ranks share the GPU.
 _MOST_BLOCKS = 128
-# A block moves this many tiles between two barriers. With 128 blocks it makes 64 MiB a rank.
-_TILES_PER_ROUND = 32
+# A block sends each peer this many tiles between two barriers. With 128 blocks that is 4 MiB, so
+# that with few ranks it is still in the L2 cache when it is read.
+_DEPTH = 4
 
 
 def make_plan(rank: int, size: int, *, multiprocessors: int, timeout: float) -> Plan:
     blocks = min(multiprocessors, _MOST_BLOCKS)
-    return Plan(rank, size, blocks, _TILES_PER_ROUND // size, sync.milliseconds(timeout))
+    return Plan(rank, size, blocks, _DEPTH, sync.milliseconds(timeout))
 
 
 def buffer_bytes(plan: Plan) -> int:
