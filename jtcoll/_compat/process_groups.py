@@ -15,8 +15,6 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-AllgatherOptions = distributed_c10d.AllgatherOptions
-
 _LONGEST = datetime.timedelta(days=24)  # Gloo passes milliseconds as a 32-bit int.
 
 _owners: weakref.WeakSet[object] = weakref.WeakSet()
@@ -115,12 +113,16 @@ def disable_timeout(backend: Any) -> None:
     backend._set_default_timeout(_LONGEST)
 
 
-def all_gather(backend: Any, out: torch.Tensor, own: torch.Tensor, options: Any) -> dist.Work:
-    work: dist.Work = backend._allgather_base(out, own, options)
+def all_gather(backend: Any, out: torch.Tensor, own: torch.Tensor) -> dist.Work:
+    work: dist.Work = backend._allgather_base(out, own)
     return work
 
 
-def reduce_scatter(backend: Any, out: torch.Tensor, x: torch.Tensor, options: Any) -> dist.Work:
+def reduce_scatter(
+    backend: Any, out: torch.Tensor, x: torch.Tensor, op: dist.ReduceOp.RedOpType
+) -> dist.Work:
+    options = dist.ReduceScatterOptions()
+    options.reduceOp = dist.ReduceOp(op)
     work: dist.Work = backend._reduce_scatter_base(out, x, options)
     return work
 

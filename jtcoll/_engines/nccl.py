@@ -73,9 +73,7 @@ class StreamOrderedEngine:
         process_groups.leak_in_forked_children(self)
         asks = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self._compares_calls = any(membership.exchange(b"yes" * asks, "start NCCL"))
-        self._wire = TorchWire(
-            lambda: backend, _enqueue, self._rank, self._size, on_current_stream=True
-        )
+        self._wire = TorchWire(lambda: backend, _enqueue, self._rank, self._size)
         self._stager = Stager(
             self._wire, torch_reduce.reduce, self._rank, self._size, device, STEP_BYTES
         )
@@ -167,9 +165,8 @@ class StreamOrderedEngine:
             (wire.all_to_all if collective in SPLITS else wire.all_gather)(sent, received)
 
 
-def _enqueue(start: Callable[[], dist.Work | None]) -> None:
-    if (work := start()) is not None:
-        work.wait()  # With NCCL, it is the current stream that waits.
+def _enqueue(start: Callable[[], dist.Work]) -> None:
+    start().wait()  # With NCCL, it is the current stream that waits.
 
 
 def _flat(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -42,14 +42,11 @@ class ProcessGroupsCompatTest(absltest.TestCase):
     def test_collectives_on_one_buffer(self):
         backends, x = self.connect(), torch.tensor([1, 2])
         gathered, shares = torch.empty(2, 4, dtype=x.dtype), torch.empty(2, 1, dtype=x.dtype)
-        options = process_groups.AllgatherOptions()
-        for work in [
-            process_groups.all_gather(b, gathered[r], x, options) for r, b in enumerate(backends)
-        ]:
+        for work in [process_groups.all_gather(b, gathered[r], x) for r, b in enumerate(backends)]:
             work.wait(_LONG)
         self.assertEqual(gathered.tolist(), [[1, 2, 1, 2]] * 2, "_allgather_base has changed.")
         for work in [
-            process_groups.reduce_scatter(backend, shares[rank], x, dist.ReduceScatterOptions())
+            process_groups.reduce_scatter(backend, shares[rank], x, dist.ReduceOp.SUM)
             for rank, backend in enumerate(backends)
         ]:
             work.wait(_LONG)
