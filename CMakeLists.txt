@@ -36,7 +36,7 @@ find_package(nanobind CONFIG REQUIRED HINTS ${nanobind_folder}/cmake)
 file(GLOB bindings CONFIGURE_DEPENDS kernels/cpu/python/*.cc)
 nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_cpu PRIVATE jtcoll_core)
-# A small call spends a tenth of its time going from file to file.
+# A small call passes through many short functions, in several files.
 include(CheckIPOSupported)
 check_ipo_supported(RESULT has_lto)
 set_target_properties(_cpu jtcoll_core PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${has_lto})

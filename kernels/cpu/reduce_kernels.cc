@@ -75,7 +75,7 @@ struct ComplexProduct {
 
 [[gnu::always_inline]] inline Bits load_bytes(const std::byte* from, size_t bytes) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  // GCC would take this one through the stack.
+  // One load, which leaves the unused half undefined.
   if (__builtin_constant_p(bytes) && bytes == kWidth / 2)
     return Bits(_mm256_castsi128_si256(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 #endif

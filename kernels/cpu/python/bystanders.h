@@ -5,7 +5,7 @@
 
 namespace jtcoll::python {
 
-// A variable of a Python module, read in a third of the time that hashing its name takes.
+// A variable of a Python module, read where it was last found, with no hash look-up.
 class Global {
  public:
   Global() = default;
