@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jaxlib.version
-from jax._src import buffer_callback, config, core, effects, sharding_impls
+from jax._src import config, core, effects, sharding_impls
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 
@@ -55,19 +55,9 @@ def _device_count(context: Any) -> int:
     return int(context.mesh.size if is_mapped else context.num_devices)
 
 
-def lower_buffer_callback(callback: Callable[..., None], ctx: Any, *operands: Any) -> Sequence[Any]:
-    """Lowers `callback(context, outputs, *inputs)`, which gets XLA's own buffers."""
-    results: Sequence[Any] = buffer_callback._buffer_callback_lowering(
-        ctx,
-        *operands,
-        callback=callback,
-        in_tree=jax.tree.structure(((0,) * len(operands), {})),
-        out_tree=jax.tree.structure((0,) * len(ctx.avals_out)),
-        has_side_effect=True,
-        input_output_aliases=(),
-        command_buffer_compatible=False,
-    )
-    return results
+def replace_buffer(array: Any, other: jax.Array) -> None:
+    """Makes `array` an alias of `other`, which has the same type and sharding."""
+    array._replace_with(other)
 
 
 def new_cpu_device() -> Any:

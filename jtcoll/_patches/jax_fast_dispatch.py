@@ -2,8 +2,8 @@
 
 JAX sends every such program through Python, which takes twenty times as long, because C++ dispatch
 knows nothing of tokens. But it does pass constants in front of a program's arguments, and it does
-call Python to rebuild a result whose pytree has a registered node. So a token that is always ready
-goes in as a constant, and the one that comes out goes into a node which waits for it.
+call Python to rebuild a result whose pytree has a registered node. So the token goes in as a
+constant, and the one that comes out goes into such a node.
 """
 
 import copy
@@ -11,16 +11,28 @@ import functools
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 from jtcoll._core.native import cpu
 from jtcoll._patches.patch import Patch, require_attributes, require_call
 
-# Gets a tuple of the token that is ready when a run has ended. What it raises reaches the caller.
-Finish = Callable[[tuple[Any]], None]
+
+class Admission(NamedTuple):
+    """How a program's later runs start and end.
+
+    Attributes:
+        finish: Gets a tuple of the token that is ready when a run has ended. What it raises reaches
+            the caller.
+        after: The token that each run waits for, if any.
+    """
+
+    finish: Callable[[tuple[Any]], None]
+    after: Any = None
+
 
 _FIELDS = (
     "out_pytree_def",
@@ -60,7 +72,10 @@ class FastDispatch(Patch):
     needed_by_cached_functions = True
 
     def __init__(
-        self, effect: Any, admit: Callable[[Any], Finish | None], in_use: Callable[[], bool] = bool
+        self,
+        effect: Any,
+        admit: Callable[[Any], Admission | None],
+        in_use: Callable[[], bool] = bool,
     ) -> None:
         super().__init__()
         self._effect, self._admit, self._in_use = effect, admit, in_use
@@ -86,21 +101,27 @@ class FastDispatch(Patch):
         from jax._src import pjit
 
         data_for, is_main_thread = pjit._get_fastpath_data, _main_thread_setting()
+        refused: weakref.WeakSet[Any] = weakref.WeakSet()  # JAX asks again at each of their runs.
 
         def get_fastpath_data(executable: Any, *arguments: Any, **keywords: Any) -> Any:
             program: Any = getattr(executable, "_unsafe_call", None)
             effects = list(getattr(program, "ordered_effects", ()))
             if effects != [self._effect]:
                 return data_for(executable, *arguments, **keywords)
+            if program in refused:
+                return None
             if not is_main_thread.value:  # It was so when JAX made the key of this call.
                 is_main_thread.set_local(threading.current_thread() is threading.main_thread())
                 return None
             data = data_for(_without_effects(executable), *arguments, **keywords)
-            if data is None or (finish := self._admit(program)) is None:
+            if data is None:
+                return None
+            if (admission := self._admit(program)) is None:
+                refused.add(program)
                 return None
             self._has_admitted = True
             cpu.expect_fast_runs(True)
-            return _with_token(data, self._effect, program._local_devices, finish)
+            return _with_token(data, self._effect, program._local_devices, admission)
 
         self.replace(pjit, "_get_fastpath_data", get_fastpath_data)
 
@@ -133,10 +154,12 @@ def _without_effects(executable: Any) -> Any:
     return executable
 
 
-def _with_token(data: Any, effect: Any, devices: Sequence[Any], finish: Finish) -> Any:
+def _with_token(data: Any, effect: Any, devices: Sequence[Any], admission: Admission) -> Any:
     from jax._src import dispatch, tree_util
 
-    token = dispatch.RuntimeTokenSet().get_token_input(effect, list(devices))._buf
+    finish, token = admission
+    if token is None:
+        token = dispatch.RuntimeTokenSet().get_token_input(effect, list(devices))._buf
     registry = tree_util.dispatch_registry
     # Nodes are rebuilt in order, so none of the user's sees a result before `finish` has returned.
     node = registry.flatten(_Call(operator.itemgetter(1), _Call(finish, 0), 0))[1]

@@ -6,15 +6,12 @@ one Python method, `ExecuteReplicated.__call__`, so the primitive has such an ef
 """
 
 import functools
-import itertools
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jtcoll._patches.patch import Patch, require_attributes, require_call
 from jtcoll.errors import JtcollError
-
-_numbers = itertools.count()
 
 
 class Program:
@@ -45,35 +42,34 @@ class Run(Program):
     """One run of a compiled program, not yet started.
 
     Attributes:
-        number: Counts the runs of all programs.
         arguments: The program's, until it has started.
+        finished: From then on, the token that is ready when the run has ended.
     """
 
     def __init__(
         self, program: Any, effect: Any, tokens: Any, start: Callable[..., Any], arguments: Any
     ) -> None:
         super().__init__(program)
-        self.number = next(_numbers)
         self._effects, self._effect = program.ordered_effects, effect
         self._start, self.arguments = start, arguments
-        self._finished: Any = None
+        self.finished: Any = None
         self._tokens = tokens  # JAX's record of each effect's last token, and each device's.
         self._earlier = tokens.current_tokens.copy(), tokens.output_runtime_tokens.copy()
 
-    def start(self, after: "Run | None" = None) -> Any:
-        """Returns the program's results, which may not be ready. It runs after `after` alone."""
-        results = self._start(after and after._finished, *self.arguments)
+    def start(self, after: Any = None) -> Any:
+        """Returns the results, which may not be ready. The run waits for no token but `after`."""
+        results = self._start(after, *self.arguments)
         self.arguments = ()
-        self._finished = self._tokens.current_tokens.pop(self._effect)._buf
+        self.finished = self._tokens.current_tokens.pop(self._effect)._buf
         return results
 
     def is_running(self) -> bool:
-        return self._finished is not None and not self._finished.is_ready()
+        return self.finished is not None and not self.finished.is_ready()
 
     def wait(self) -> None:
         """Raises if the program failed. Ctrl-C interrupts it."""
-        if self._finished is not None:
-            self._finished.block_until_ready()
+        if self.finished is not None:
+            self.finished.block_until_ready()
 
     def forget_failure(self) -> None:
         """Stops JAX from raising this run's error again, in later programs and at exit.

@@ -6,7 +6,7 @@ from absl.testing import absltest, parameterized
 from jax.extend.core import Effect, Primitive
 from jax.interpreters import mlir
 
-from jtcoll._compat import jax_primitives, jax_trace
+from jtcoll._compat import jax_callback, jax_primitives, jax_trace
 from jtcoll._patches.jax_scan_hoisting import NoScanHoisting
 from jtcoll._patches.jax_supervised_runs import SupervisedRuns
 
@@ -26,7 +26,7 @@ seen = []
 
 def lower(ctx):
     def emit(ctx, token):
-        return jax_primitives.lower_buffer_callback(lambda *_: seen.append("ran"), ctx, token)
+        return jax_callback.lower(lambda *_: seen.append("ran"), ctx, [token], has_side_effect=True)
 
     jax_primitives.attach(ctx, "note")
     return jax_primitives.lower_in_order(ctx, ORDERED, emit, ())

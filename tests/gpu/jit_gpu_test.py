@@ -8,6 +8,7 @@ from torch.testing import assert_close
 import jtcoll
 from jtcoll import testing
 from tests.gpu import hardware
+from tests.jax_ops.program_runs_test import starts_in_python
 
 
 class OnGpus:
@@ -47,6 +48,11 @@ class OnGpus:
         self.assertFalse(y.is_ready())
         later = jtcoll.all_reduce(torch.ones(4, device="cuda"))
         self.assertEqual((y.tolist(), later.tolist()), ([self.total] * 4, [self.size] * 4))
+
+    def test_later_runs_start_from_cxx_dispatch(self):
+        run, x = jax.jit(lambda x: jtcoll.all_reduce(x @ x)), jnp.eye(128)
+        self.assertFalse(starts_in_python(run, x))
+        self.assertEqual(run(x).tolist(), (self.size * x).tolist())
 
     def test_gradients_agree(self):
         def loss(x):

@@ -1,6 +1,7 @@
 """How a jitted function's later runs start: from JAX's C++, or with no wait for a GPU."""
 
 import concurrent.futures
+import contextlib
 import dataclasses
 import gc
 import os
@@ -15,11 +16,12 @@ import numpy as np
 import torch
 from absl.testing import parameterized
 from jax import P, lax
+from jax.experimental import buffer_callback
 
 import jtcoll
 from jtcoll import testing
 from jtcoll._compat import jax_primitives
-from jtcoll._ops.programs import inline, lowering, supervision
+from jtcoll._ops.programs import callbacks, fast_dispatch, inline, lowering, supervision
 from tests.faults.jobs import raised_by
 from tests.jax_ops.jit_faults_test import PROGRAMS, large, small, wait_until_called
 
@@ -30,6 +32,15 @@ def starts_in_python(run, *arguments):
     with mock.patch.object(supervision, "uses_in", wraps=supervision.uses_in) as watched:
         run(*arguments)
     return watched.called
+
+
+def until_large(x):
+    return lax.while_loop(lambda x: x[0] < 10, lambda x: 2 * x, small(x))
+
+
+def with_callback(x):
+    jax.debug.callback(lambda: None)
+    return small(x)
 
 
 def keep_alive(ctx, callback):
@@ -103,19 +114,18 @@ class FastDispatchTest(Threads, testing.MultiProcessTestCase):
             self.assertTrue(all(pool.map(inline.call, [meet] * count)))
 
     def test_admits_only_programs_that_cannot_notice_a_fault(self):
-        def until_large(x):
-            return lax.while_loop(lambda x: x[0] < 10, lambda x: 2 * x, small(x))
-
-        def with_callback(x):
-            jax.debug.callback(lambda: None)
-            return small(x)
-
         def scanned(x):
             return lax.scan(lambda x, _: (small(x), None), x, length=5)[0]
 
         for program in (*PROGRAMS, scanned, lambda x: jtcoll.barrier(), until_large, with_callback):
             slow = program in (until_large, with_callback)
             self.assertEqual(starts_in_python(jax.jit(program), self.x), slow, program)
+
+    def test_refused_program_is_read_once(self):
+        run = self.warmed_up(lambda x, _: until_large(x), None)
+        with mock.patch.object(fast_dispatch, "notices_zeros") as read:
+            run(self.x)
+        read.assert_not_called()
 
     def test_pytrees_donation_and_unused_arguments(self):
         def step(unused, tree):
@@ -217,8 +227,77 @@ class GlooThreadsTest(Threads, testing.MultiProcessTestCase):
     backend = "gloo"
 
 
-class QueuedRouteOnCpuTest(Ranks, testing.MultiProcessTestCase):
-    """The route for NCCL and Mosaic, on CPU buffers. It is no evidence about a GPU."""
+class QueuedOnTheCallersThreadTest(Ranks, testing.MultiProcessTestCase):
+    """The route for NCCL and Mosaic, on CPU buffers. It is no evidence about a GPU.
+
+    XLA makes these callbacks before the function returns, as it usually does on a GPU.
+    """
+
+    backend = "gloo"
+
+    def setUp(self):
+        super().setUp()
+        run_on_gpu, context = callbacks.run_on_gpu, mock.Mock(stream=0)
+
+        def with_a_stream(action, key, count, _, *buffers):
+            run_on_gpu(action, key, count, context, *buffers)
+
+        self.enter_context(mock.patch.object(lowering, "_only_queues", return_value=True))
+        self.enter_context(mock.patch.object(lowering, "_is_on_gpu", return_value=True))
+        self.enter_context(mock.patch.object(callbacks, "run_on_gpu", with_a_stream))
+        self.enter_context(mock.patch.object(callbacks, "_torch_stream", return_value=None))
+        self.enter_context(mock.patch.object(torch.cuda, "current_device", int))
+        self.enter_context(mock.patch.object(torch.cuda, "stream", contextlib.nullcontext))
+
+    def test_pytrees_and_gradients(self):
+        def loss(x):
+            jtcoll.barrier()
+            gathered = jtcoll.all_gather({"x": x, "twice": 2 * x})
+            return jnp.sum(gathered["x"] * gathered["twice"])
+
+        run = jax.jit(jax.value_and_grad(loss))
+        self.assertFalse(starts_in_python(run, self.x))
+        value, gradient = run(self.x)
+        self.assertEqual((value, gradient.tolist()), (20, (8 * self.x).tolist()))
+
+    def test_later_runs_start_from_cxx_unless_they_could_notice_a_fault(self):
+        for program in (small, large, until_large, with_callback):
+            slow = program in (until_large, with_callback)
+            self.assertEqual(starts_in_python(jax.jit(program), self.x), slow, program)
+
+    def test_own_callbacks_are_told_from_the_users_in_a_program_for_cuda(self):
+        def with_buffer_callback(x):
+            return small(buffer_callback.buffer_callback(print, x)(x))
+
+        for program in (small, lambda x: jtcoll.barrier(), with_buffer_callback):
+            traced = jax.jit(program).trace(self.x)
+            text = traced.lower(lowering_platforms=("cuda",)).as_text("hlo")
+            self.assertIn("xla_buffer_python_gpu_callback", text)
+            self.assertEqual(fast_dispatch.notices_zeros(text), program is with_buffer_callback)
+
+    def test_fault_has_its_type_and_skips_the_later_calls(self):
+        first, second = self.new_group(), self.new_group()
+        run = self.warmed_up(lambda x, _: (small(x, first), small(x, second)), None)
+        jax.block_until_ready(run(self.x))
+        error = raised_by(run, self.x) if self.rank else raised_by(jtcoll.barrier, group=first)
+        self.assertIsInstance(error, jtcoll.MismatchError)
+        self.assertEqual(jax.block_until_ready(run(self.x))[1].tolist(), [3, 3])
+        first.close()
+        self.assertRegex(str(raised_by(run, self.x)), "This group is closed")
+
+    def test_ctrl_c_in_a_callback_aborts_the_group(self):
+        group = self.new_group()
+        run = self.warmed_up(small, group)
+        jax.block_until_ready(run(self.x))
+        jtcoll.barrier()
+        if self.rank == 0:
+            with mock.patch.object(jtcoll.Group, "_run", side_effect=KeyboardInterrupt):
+                self.assertIsInstance(raised_by(run, self.x), KeyboardInterrupt)
+        self.assertRegex(str(raised_by(jtcoll.barrier, group=group)), "Rank 0 aborted")
+
+
+class QueuedOnXlasThreadsTest(Ranks, testing.MultiProcessTestCase):
+    """The same route, where the function returns before XLA has made its callbacks."""
 
     backend = "gloo"
 
@@ -227,6 +306,40 @@ class QueuedRouteOnCpuTest(Ranks, testing.MultiProcessTestCase):
         self.enter_context(mock.patch.object(lowering, "_only_queues", return_value=True))
         # On a CPU, XLA runs a program with a host callback before it returns. So declare none.
         self.enter_context(mock.patch.object(jax_primitives, "attach_callback", keep_alive))
+
+    @parameterized.parameters(large, until_large)
+    def test_runs_that_have_ended_are_forgotten(self, program):
+        run = self.warmed_up(lambda x, _: program(x), None)
+        for _ in range(20):
+            run(self.x).block_until_ready()
+        self.assertLessEqual(len(jtcoll.world()._deferred), 2)
+
+    def test_runs_keep_their_order_whichever_way_they_start(self):
+        go = jtcoll.Semaphore()
+        runs = [self.warmed_up(lambda x, _, f=f: f(x), None) for f in (large, small, until_large)]
+        jtcoll.barrier()
+        inputs = [self.x * 10**i for i in range(1, 7)]
+        if self.rank == 1:
+            go.wait()
+        results = [run(x) for run, x in zip(runs * 2, inputs, strict=True)]
+        if self.rank == 0:
+            go.signal(1)
+        self.assertEqual([each[0] for each in results], [3 * 10**i for i in range(1, 7)])
+
+    def test_late_fault_fails_the_results_and_is_raised_by_the_next_run(self):
+        group, go = self.new_group(), jtcoll.Semaphore()
+        run = self.warmed_up(large, group)
+        jtcoll.barrier(group=group)
+        if self.rank == 0:
+            result = run(self.x)
+            go.signal(1)
+            self.assertRegex(str(raised_by(result.tolist)), "MismatchError")
+            error = raised_by(run, self.x)
+        else:
+            go.wait()
+            error = raised_by(jtcoll.barrier, group=group)
+        self.assertIsInstance(error, jtcoll.MismatchError)
+        self.assertEqual(run(self.x).tolist(), [3, 3])
 
     def test_returns_before_its_peer_comes_and_keeps_program_order(self):
         group, go = self.new_group(), jtcoll.Semaphore()

@@ -1,31 +1,38 @@
 """The routes on which a program calls back to Python, with Torch views of XLA's buffers."""
 
-import contextlib
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 import torch
 
+from jtcoll._compat import torch_tracing
 from jtcoll._core.native import cpu
 from jtcoll._group import Group
-from jtcoll._patches.jax_supervised_runs import Run
+from jtcoll._ops.programs.in_flight import of_main_thread
+from jtcoll._ops.programs.queued import QueuedRun
 from jtcoll.errors import JtcollError
 
 # What a callback does, given its group and views of its operands and results.
 Action = Callable[[Group, list[torch.Tensor], list[torch.Tensor]], None]
 
+# For the runs that JAX's C++ dispatch starts, which have no binding until it returns: what finds
+# each key's group, and the fault that is being kept from XLA. See fast_dispatch.py.
+finders: dict[int, Callable[[], Group]] = {}
+held_back: list[BaseException] = []
+
 _bindings: dict[int, "Binding"] = {}
+_faults: dict[int, BaseException] = {}  # XLA carries only an error's text.
 _on_cpu: weakref.WeakValueDictionary[int, "CpuCallback"] = weakref.WeakValueDictionary()
 _calling_back: set[int] = set()  # Threads.
 _numbers = itertools.count()
 
 
 class Binding:
-    """Reserves a group for a run's callbacks, and keeps their error, like `cpu.FfiBinding`.
+    """Reserves a group for a run's callbacks, and raises their error, like `cpu.FfiBinding`.
 
     Attributes:
         left_running: The last run that nothing waited for. Earlier ones end before it does.
@@ -33,10 +40,16 @@ class Binding:
 
     def __init__(self, key: int, group: Group) -> None:
         self.key, self.group = key, weakref.ref(group)
-        self.fault: BaseException | None = None
-        self.left_running: Run | None = None
+        self.left_running: QueuedRun | None = None
         if _bindings.setdefault(key, self) is not self:
             raise JtcollError(cpu.BUSY_MESSAGE)
+
+    def has_fault(self) -> bool:
+        return self.key in _faults
+
+    def raise_fault(self) -> None:
+        if self.has_fault():
+            raise _faults.pop(self.key)
 
     def release(self) -> None:
         """Does nothing while a run that was left, and so came earlier, still needs the group."""
@@ -45,47 +58,34 @@ class Binding:
         if _bindings.get(self.key) is self:
             del _bindings[self.key]
 
-    def raise_fault(self) -> None:
-        if self.fault is not None:
-            raise self.fault
+    def leave_running(self, run: QueuedRun, group: Group) -> None:
+        self.left_running = run
+        group._defer(self.settle)
 
     def settle(self) -> bool:
         """Waits for the run that was left, and raises its fault. Returns False in a callback."""
+        if (run := self.left_running) is None:
+            return True
         if threading.get_ident() in _calling_back:
             return False
-        if (run := self.left_running) is not None:
-            try:
-                run.wait()
-            except jax.errors.JaxRuntimeError:  # Its results raise it too, if they are read.
-                run.forget_failure()
-            self.left_running = None
-            self.release()
-            self.raise_fault()
+        run.wait()
+        self.left_running = None
+        self.release()
+        self.raise_fault()
         return True
 
-    @contextlib.contextmanager
-    def calling_back(self) -> Iterator[Group]:
-        _calling_back.add(threading.get_ident())
-        try:
-            if (group := self.group()) is None:
-                raise JtcollError("This group is closed: nothing referred to it any more.")
-            yield group
-        except BaseException as error:
-            self.fault = error
-            raise
-        finally:
-            _calling_back.discard(threading.get_ident())
 
-
-def bind(key: int, group: Group, *, queued: bool) -> Binding:
-    """A `queued` run takes over from one that is still going on, as XLA keeps them in order."""
-    group._usable_channel()
+def bind(key: int, group: Group, *, queued: bool, started: bool = False) -> Binding:
+    """A `queued` run takes over from one that is still going on, as it comes after that one."""
     earlier = _bindings.get(key)
     if earlier is not None and (run := earlier.left_running) is not None:
-        if queued and earlier.group() is group and earlier.fault is None and run.is_running():
+        if queued and earlier.group() is group and not earlier.has_fault() and run.is_running():
             return earlier
         earlier.settle()
-    return Binding(key, group)
+    binding = Binding(key, group)
+    if not started:
+        _faults.pop(key, None)  # Left by a run whose caller was interrupted.
+    return binding
 
 
 def settle_all() -> None:
@@ -93,19 +93,17 @@ def settle_all() -> None:
         binding.settle()
 
 
-def last_left_running() -> Run | None:
-    runs = [each.left_running for each in list(_bindings.values()) if each.left_running]
-    return max(runs, key=lambda run: run.number, default=None)
+def run_on_gpu(action: Action, key: int, input_count: int, context: Any, *buffers: Any) -> None:
+    """Has the engine queue on XLA's stream. A token comes before the inputs, and the outputs."""
+    arrays = buffers[1 : 1 + input_count] + buffers[2 + input_count :]
+    views = [torch_tracing.from_capsule(each.__dlpack__()) for each in arrays]
+    with torch.cuda.stream(_torch_stream(context.stream, torch.cuda.current_device())):
+        _call_back(action, key, views[:input_count], views[input_count:])
 
 
-def run_on_gpu(
-    action: Action, key: int, context: Any, outputs: Sequence[Any], *inputs: Any
-) -> None:
-    """The first input and the first output are tokens. The engine queues on XLA's stream."""
-    stream = torch.cuda.ExternalStream(context.stream)
-    with _binding_of(key).calling_back() as group, torch.cuda.stream(stream):
-        sources, results = ([*map(torch.from_dlpack, each[1:])] for each in (inputs, outputs))
-        action(group, sources, results)
+@functools.cache
+def _torch_stream(handle: int, device: int) -> torch.cuda.Stream:
+    return torch.cuda.ExternalStream(handle, device)
 
 
 class CpuCallback:
@@ -122,20 +120,44 @@ class CpuCallback:
         _on_cpu[self.number] = self
 
     def __call__(self, buffers: Sequence[memoryview]) -> None:
-        with _binding_of(self._key).calling_back() as group:
-            views = [
-                torch.frombuffer(buffer, dtype=dtype).view(shape)
-                if buffer.nbytes
-                else torch.empty(shape, dtype=dtype, device="cpu")
-                for buffer, (shape, dtype) in zip(buffers, self._types, strict=True)
-            ]
-            self._action(group, views[: self._input_count], views[self._input_count :])
+        views = [
+            torch.frombuffer(buffer, dtype=dtype).view(shape)
+            if buffer.nbytes
+            else torch.empty(shape, dtype=dtype, device="cpu")
+            for buffer, (shape, dtype) in zip(buffers, self._types, strict=True)
+        ]
+        _call_back(self._action, self._key, views[: self._input_count], views[self._input_count :])
 
 
-def _binding_of(key: int) -> Binding:
-    if (binding := _bindings.get(key)) is None:
+def _call_back(
+    action: Action, key: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+) -> None:
+    thread = threading.get_ident()
+    in_fast_dispatch = key in finders and thread == threading.main_thread().ident
+    in_fast_dispatch = in_fast_dispatch and not of_main_thread()
+    try:
+        _calling_back.add(thread)
+        if not (in_fast_dispatch and held_back):
+            return action(_group_of(key, in_fast_dispatch), inputs, outputs)
+    except BaseException as error:
+        if not in_fast_dispatch:
+            _faults[key] = error
+            raise
+        held_back.append(error)
+    finally:
+        _calling_back.discard(thread)
+    for output in outputs:
+        output.zero_()
+    return None
+
+
+def _group_of(key: int, in_fast_dispatch: bool) -> Group:
+    binding = None if in_fast_dispatch else _bindings.get(key)
+    if binding is None and key not in finders:
         raise JtcollError("A compiled collective ran after jtcoll.shutdown(). Call init again.")
-    return binding
+    if (group := binding.group() if binding else finders[key]()) is None:
+        raise JtcollError("This group is closed: nothing referred to it any more.")
+    return group
 
 
 cpu.call_back_through(lambda number, buffers: _on_cpu[number](buffers))

@@ -1,6 +1,8 @@
 """A run that JAX's C++ dispatch starts, on the main thread, with no Python before it.
 
-The native handler asks for each group at its first call, and a hook afterwards waits and raises.
+The handler asks for each group as it needs it. A hook afterwards raises the run's fault, and waits
+for the run unless it is queued on a GPU.
+
 An error that a handler gave to XLA would reach the caller ahead of that hook, as a ValueError. So
 after a fault the program runs on to its end with zeros for results, makes no more calls, and has
 its results thrown away. Only programs in which nothing could notice that are admitted.
@@ -18,10 +20,12 @@ from jtcoll._core.native import cpu
 from jtcoll._group import Group
 from jtcoll._ops import targets
 from jtcoll._ops.mesh_axes import MeshAxes
+from jtcoll._ops.programs import callbacks
 from jtcoll._ops.programs.in_flight import CTRL_C, Flight, flights
+from jtcoll._ops.programs.queued import QueuedRun, last_token
 from jtcoll._ops.programs.uses import Route, native_communicator, uses_in
 from jtcoll._ops.targets import Target
-from jtcoll._patches.jax_fast_dispatch import Finish
+from jtcoll._patches.jax_fast_dispatch import Admission
 from jtcoll._patches.jax_supervised_runs import Program
 from jtcoll.errors import JtcollError
 
@@ -32,15 +36,18 @@ _NOTICES_ZEROS = re.compile(
     r"| (?:all-\w+(?:-\w+)*|collective-[\w-]+|reduce-scatter|ragged-all-to-all|send|recv)\("
     r'|custom_call_target="(?!jtcoll_)(?:\w*callback|.*custom_call_has_side_effect=true)'
 )
+# Any other effect that takes a token has already kept a program from `admit`.
+_OWN_CALLBACK = re.compile(r'= \(?token\[\].*="xla_buffer_python_\w+_callback".*')
 
 # For the key of some mesh axes, the processes of the first mesh on which it was admitted.
 _along: dict[int, tuple[MeshAxes, list[int]]] = {}
 
 
-def admit(given: Any) -> Finish | None:
+def admit(given: Any) -> Admission | None:
     program = Program(given)
     uses = uses_in(program.notes)
-    if any(use.route is not Route.NATIVE for use in uses) or _NOTICES_ZEROS.search(program.text()):
+    routes = {use.route for use in uses}
+    if routes not in ({Route.NATIVE}, {Route.QUEUED}) or notices_zeros(program.text()):
         return None
     for use in uses:
         if (axes := use.target.axes) is not None:
@@ -48,8 +55,17 @@ def admit(given: Any) -> Finish | None:
             if _along.setdefault(use.target.key, (axes, members))[1] != members:
                 return None
     by_key = {use.target.key: use.target for use in uses}
-    stop = functools.partial(_stop, [*by_key.values()])
-    return functools.partial(cpu.finish_fast_run, [*by_key], stop)
+    used = [*by_key.values()]
+    if routes == {Route.QUEUED}:
+        callbacks.finders.update({each.key: functools.partial(_group_of, each) for each in used})
+        (device,) = program.local_devices
+        return Admission(functools.partial(_leave_running, used), after=last_token(device))
+    stop = functools.partial(_stop, used)
+    return Admission(functools.partial(cpu.finish_fast_run, [*by_key], stop))
+
+
+def notices_zeros(text: str) -> bool:
+    return bool(_NOTICES_ZEROS.search(_OWN_CALLBACK.sub("", text)))
 
 
 def _group_of(target: Target) -> Group:
@@ -63,6 +79,24 @@ def _find_communicator(key: int, size: int) -> cpu.Communicator:
     group = _group_of(Target(key, size))
     flights[key] = Flight((group,), on_main_thread=True)
     return native_communicator(group)
+
+
+def _leave_running(used: Sequence[Target], tokens: tuple[Any]) -> None:
+    run = QueuedRun(*tokens)
+    try:
+        if callbacks.held_back:
+            raise callbacks.held_back.pop()
+        for target in used:
+            group = _group_of(target)
+            binding = callbacks.bind(target.key, group, queued=True, started=True)
+            binding.leave_running(run, group)
+            if binding.has_fault():
+                binding.settle()
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            _stop(used, *tokens)
+        run.wait()
+        raise
 
 
 def _stop(used: Sequence[Target], token: Any) -> None:

@@ -27,7 +27,7 @@ class Flight:
 flights: dict[Hashable, Flight] = {}
 
 
-def _of_main_thread() -> list[Flight]:
+def of_main_thread() -> list[Flight]:
     return [flight for flight in list(flights.values()) if flight.on_main_thread]
 
 
@@ -44,5 +44,5 @@ def _end_runs() -> None:
         time.sleep(0.01)
 
 
-CTRL_C = CtrlC(_of_main_thread, Flight.abort)
+CTRL_C = CtrlC(of_main_thread, Flight.abort)
 os.register_at_fork(after_in_child=flights.clear)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax.extend.core import Effect
 from jax.interpreters import mlir
 
 from jtcoll import _group
-from jtcoll._compat import jax_primitives, versions
+from jtcoll._compat import jax_callback, jax_primitives, versions
 from jtcoll._core import table
 from jtcoll._core.call import Call
 from jtcoll._core.native import cpu
@@ -85,8 +85,8 @@ def lower_callback(
                 f'backend="{backend}" cannot run inside a compiled GPU function, as it would wait '
                 "behind that function. Use the default backend, or jax.lax's collectives."
             )
-        on_gpu = functools.partial(callbacks.run_on_gpu, action, target.key)
-        emit = functools.partial(jax_primitives.lower_buffer_callback, on_gpu)
+        on_gpu = functools.partial(callbacks.run_on_gpu, action, target.key, len(operands))
+        emit = functools.partial(_gpu_callback, on_gpu)
     else:
         on_cpu = callbacks.CpuCallback(action, target.key, ctx.avals_in, ctx.avals_out)
         jax_primitives.attach_callback(ctx, on_cpu)
@@ -96,6 +96,10 @@ def lower_callback(
 
 def _ffi_call(name: str, **attributes: Any) -> Any:
     return functools.partial(jax.ffi.ffi_lowering(name, has_side_effect=True), **attributes)
+
+
+def _gpu_callback(callback: Callable[..., None], ctx: Any, *operands: Any) -> Sequence[Any]:
+    return jax_callback.lower(callback, ctx, operands, has_side_effect=True)
 
 
 def _is_on_gpu(ctx: Any) -> bool:

@@ -12,6 +12,7 @@ from jtcoll._group import Group
 from jtcoll._ops import targets
 from jtcoll._ops.programs import callbacks, inline
 from jtcoll._ops.programs.in_flight import CTRL_C, Flight, flights
+from jtcoll._ops.programs.queued import QueuedRun, last_token
 from jtcoll._ops.programs.uses import SEVERAL_DEVICES, Route, native_communicator, uses_in
 from jtcoll._ops.targets import Target
 from jtcoll._patches.jax_supervised_runs import Run
@@ -38,6 +39,7 @@ def supervise(run: Run) -> Any:
             if native:
                 bindings.append(cpu.FfiBinding(key, native_communicator(group)))
             else:
+                group._usable_channel()
                 bindings.append(callbacks.bind(key, group, queued=queued))
         results = _start_and_wait(run, flight, bindings, queued)
         if queued:
@@ -62,7 +64,7 @@ def _start_and_wait(run: Run, flight: Flight, bindings: Sequence[Any], queued: b
         CTRL_C.arm()
         results = _start(run, flight, queued)
         # XLA has usually made a GPU program's callbacks by now, so most faults are raised here.
-        if not queued or any(binding.fault for binding in bindings):
+        if not queued or any(binding.has_fault() for binding in bindings):
             run.wait()
         return results
     except BaseException as error:
@@ -81,9 +83,9 @@ def _start_and_wait(run: Run, flight: Flight, bindings: Sequence[Any], queued: b
 
 
 def _start(run: Run, flight: Flight, queued: bool) -> Any:
-    if queued:
-        return run.start(callbacks.last_left_running())
     (device,) = run.local_devices
+    if queued:
+        return run.start(last_token(device))
     if device.platform != "cpu" or flight.on_main_thread:
         return run.start()
     jax.block_until_ready(run.arguments)
@@ -91,6 +93,6 @@ def _start(run: Run, flight: Flight, queued: bool) -> Any:
 
 
 def _leave_running(run: Run, groups: Sequence[Group], bindings: Sequence[Any]) -> None:
+    left = QueuedRun(run.finished, run.forget_failure)
     for group, binding in zip(groups, bindings, strict=True):
-        binding.left_running = run
-        group._defer(binding.settle)
+        binding.leave_running(left, group)
