@@ -20,6 +20,8 @@ from torch.distributed import distributed_c10d
 
 from jtcoll.errors import JtcollError
 
+AllgatherOptions = distributed_c10d.AllgatherOptions
+
 _UNUSED_TAG = 2**31 - 1
 
 # Not a WeakSet, whose callback is written in Python and so can swallow a Ctrl-C.
@@ -230,17 +232,17 @@ def set_timeout(backend: Any, timeout: datetime.timedelta) -> None:
     backend._set_default_timeout(timeout)
 
 
-def all_gather(backend: Any, out: torch.Tensor, own: torch.Tensor) -> dist.Work:
-    work: dist.Work = backend._allgather_base(out, own)
+def all_gather(
+    backend: Any, out: torch.Tensor, own: torch.Tensor, options: Any
+) -> dist.Work | None:
+    work: dist.Work | None = backend._allgather_base(out, own, options)
     return work
 
 
 def reduce_scatter(
-    backend: Any, out: torch.Tensor, x: torch.Tensor, op: dist.ReduceOp.RedOpType
-) -> dist.Work:
-    options = dist.ReduceScatterOptions()
-    options.reduceOp = dist.ReduceOp(op)
-    work: dist.Work = backend._reduce_scatter_base(out, x, options)
+    backend: Any, out: torch.Tensor, x: torch.Tensor, options: Any
+) -> dist.Work | None:
+    work: dist.Work | None = backend._reduce_scatter_base(out, x, options)
     return work
 
 

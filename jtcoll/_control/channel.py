@@ -9,8 +9,8 @@ errors name the rank at fault.
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -113,34 +113,17 @@ class Channel(Rendezvous):
         if self.event_log is not None:
             self.event_log.close()
 
-    @contextlib.contextmanager
     def calling(
         self, name: str, deadline: Deadline | None = None, abort: Callable[[], None] | None = None
-    ) -> Iterator[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         """Surrounds a call. Leaving it early fails the group, unless by MismatchError.
+
+        The result may be used for any number of calls.
 
         Args:
             abort: Stops whatever the call has left in flight.
         """
-        activity = self._activity
-        activity.name, activity.since = name, time.monotonic()
-        self._own_timeout = deadline.seconds if deadline else None
-        activity.progress += 1
-        try:
-            yield
-        except MismatchError:
-            raise
-        except BaseException as error:
-            try:
-                self.raise_if_exhausted(name, error)
-            finally:
-                self.give_up(name)
-                if abort is not None:
-                    abort()
-            raise
-        finally:
-            activity.progress += 1
-            self._own_timeout = None
+        return _Calling(self, name, deadline.seconds if deadline else None, abort)
 
     def agree(self, call: Call, inputs: Sequence[torch.Tensor] = ()) -> None:
         """Raises MismatchError on every rank unless all make the same call.
@@ -275,3 +258,34 @@ class Channel(Rendezvous):
         own = torch.frombuffer(bytearray(payload.ljust(width)), dtype=torch.uint8)
         run(call, [own], [torch.frombuffer(gathered, dtype=torch.uint8)], self.timeout)
         return [bytes(gathered[i * width : i * width + n]) for i, n in enumerate(lengths.tolist())]
+
+
+class _Calling(NamedTuple):
+    channel: Channel
+    name: str
+    timeout: float | None
+    abort: Callable[[], None] | None
+
+    def __enter__(self) -> None:
+        channel = self.channel
+        activity = channel._activity
+        activity.name, activity.since = self.name, time.monotonic()
+        channel._own_timeout = self.timeout
+        activity.progress += 1
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        channel = self.channel
+        try:
+            if error is not None and not isinstance(error, MismatchError):
+                self._give_up(error)
+        finally:
+            channel._activity.progress += 1
+            channel._own_timeout = None
+
+    def _give_up(self, error: BaseException) -> None:
+        try:
+            self.channel.raise_if_exhausted(self.name, error)
+        finally:
+            self.channel.give_up(self.name)
+            if self.abort is not None:
+                self.abort()

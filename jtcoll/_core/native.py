@@ -26,7 +26,11 @@ def _make_error(kind: cpu.ErrorKind, message: str, ranks: list[int]) -> Exceptio
 
 cpu.set_error_factory(_make_error)
 cpu.use_torch(
-    torch.Tensor, torch.nn.Parameter, torch_state.increment_version, torch_state.is_traced_here
+    torch.Tensor,
+    torch.nn.Parameter,
+    torch_state.increment_version,
+    torch_state.is_traced_here,
+    torch_state.is_in_transform,
 )
 cpu.use_symbols(torch_symbols.find())
 for _observer in torch_state.OBSERVERS:

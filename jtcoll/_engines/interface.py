@@ -1,6 +1,6 @@
 """What a group asks of an engine."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -15,6 +15,7 @@ from jtcoll.errors import JtcollError
 
 Tensors = Sequence[torch.Tensor]
 Blocks = Sequence[Tensors]  # For each leaf, a block for each rank.
+Launch = Callable[[torch.Tensor, torch.Tensor], None]  # Takes an input and its output.
 
 
 class Engine:
@@ -45,6 +46,15 @@ class Engine:
             The name of the algorithm that ran, for the log.
         """
         raise NotImplementedError
+
+    def launch_for(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> Launch | None:
+        """Returns what does the work of `run` for calls like this one, with no choices to make.
+
+        `run` has just made this call. Those like it have contiguous tensors of the same dtype and
+        shapes, which are apart if these are, and otherwise the same memory. One rank may use the
+        result while another uses `run`. None means that they too must come through `run`.
+        """
+        return None
 
     def run_fused(self, fused: Fused, inputs: Tensors, eps: float) -> list[torch.Tensor] | None:
         """Returns a fused call's results, or None, with nothing sent, if no kernel fits."""

@@ -14,7 +14,7 @@ from jtcoll._control.channel import Channel
 from jtcoll._core.call import Call, Collective, Fused
 from jtcoll._core.deadline import Deadline
 from jtcoll._engines import mosaic_calls, mosaic_fused
-from jtcoll._engines.interface import Engine, Tensors
+from jtcoll._engines.interface import Engine, Launch, Tensors
 from jtcoll._engines.messages import Messages
 from jtcoll.errors import JtcollError
 from jtcoll.mosaic import _team
@@ -134,6 +134,21 @@ class _OnGpu(_Mosaic):
         with self._launching():
             return self._dispatcher.run(self._team, call, inputs, outputs)
 
+    def launch_for(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> Launch | None:
+        if self._debugging or not (kernel := self._dispatcher.launch_for(self._team, call, x, out)):
+            return None
+
+        def launch(x: torch.Tensor, out: torch.Tensor) -> None:
+            self._status.check()
+            try:  # It is `_launching`, whose generators would take a third of the call's time.
+                with self._order:
+                    kernel(x, out)
+            except BaseException as error:
+                self._give_up(error)
+                raise
+
+        return launch
+
     def finish(self) -> None:
         """Meets the other ranks on the GPU, waits for that, and raises any failure so far."""
         self._status.check()
@@ -164,9 +179,12 @@ class _OnGpu(_Mosaic):
         try:
             yield
         except BaseException as error:
-            self._status.stop()
-            fail_group(self._channel, error)
+            self._give_up(error)
             raise
+
+    def _give_up(self, error: BaseException) -> None:
+        self._status.stop()
+        fail_group(self._channel, error)
 
 
 def _plan(channel: Channel, multiprocessors: int) -> _team.Plan:

@@ -11,7 +11,7 @@ from jtcoll._core import kernel_rules
 from jtcoll._core.call import REDUCES, SPLITS, Call, Collective, Fused, Op
 from jtcoll._core.native import cpu
 from jtcoll._engines import mosaic_table
-from jtcoll._engines.interface import Tensors, unknown_collective
+from jtcoll._engines.interface import Launch, Tensors, unknown_collective
 from jtcoll._engines.stream import make_leaves, needs_no_leaves, protect_sources
 from jtcoll._engines.torch_reduce import ON_BOOL
 from jtcoll.mosaic._team import Team
@@ -74,6 +74,23 @@ class Dispatcher:
                     target.copy_(out)
         return ", ".join(sorted(names)) or "copy"
 
+    def launch_for(
+        self, team: Team, call: Call, x: torch.Tensor, out: torch.Tensor
+    ) -> Launch | None:
+        """See `Engine.launch_for`. Whether a kernel can work in place is asked at every call."""
+        if team.plan.size == 1 or not x.numel() or not needs_no_leaves(call, [x], [out]):
+            return None
+        entry = mosaic_table.KERNELS[self._kernels_for(call, x)[0]]
+        if entry.in_place:
+            return None
+        arguments = _arguments(call, x, x.dtype, team.plan.size)
+        return team.launch_for(entry.build, *arguments, signature=cpu.signature(call, [x]))
+
+    def _kernels_for(self, call: Call, x: torch.Tensor) -> list[str]:
+        """Returns the names of those to try, in order."""
+        rules = self._rules.get(call.collective, ())
+        return [rule.kernel for rule in rules if rule.covers(x.nbytes)]
+
     def _launch(
         self,
         team: Team,
@@ -84,22 +101,16 @@ class Dispatcher:
         signature: int,
     ) -> str:
         """Runs a kernel for `dtype` on contiguous tensors, whatever dtype they are viewed as."""
-        nbytes = x.nbytes
-        dtype, *options = _options(call, dtype)
-        count = (
-            nbytes // team.plan.size if call.collective in SPLITS else nbytes
-        ) // dtype.itemsize
-        for rule in self._rules.get(call.collective, ()):
-            if not rule.covers(nbytes):
-                continue
-            entry, tensors = mosaic_table.KERNELS[rule.kernel], [x, out]
+        arguments = _arguments(call, x, dtype, team.plan.size)
+        for kernel in self._kernels_for(call, x):
+            entry, tensors = mosaic_table.KERNELS[kernel], [x, out]
             if entry.in_place:
                 if (shared := self._on_every_rank(entry, x, out)) is None:
                     continue
                 tensors, places = shared
                 signature = hash((signature, *places))  # Peers assume that theirs are in the same.
-            team.run(entry.build, tensors, count, dtype, *options, signature=signature)
-            return rule.kernel
+            team.run(entry.build, tensors, *arguments, signature=signature)
+            return kernel
         raise unknown_collective(call)
 
     def _on_every_rank(
@@ -119,6 +130,13 @@ class Dispatcher:
                 tensors += [buffer[start:end] for buffer in found.buffers]
                 places += [found.number, start]
         return tensors, places
+
+
+def _arguments(call: Call, x: torch.Tensor, dtype: torch.dtype, size: int) -> tuple[Any, ...]:
+    """Returns the number of elements in a row, and then the options."""
+    dtype, *others = _options(call, dtype)
+    row_bytes = x.nbytes // size if call.collective in SPLITS else x.nbytes
+    return row_bytes // dtype.itemsize, dtype, *others
 
 
 def _options(call: Call, dtype: torch.dtype) -> tuple[Any, ...]:

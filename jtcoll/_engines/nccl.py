@@ -1,5 +1,8 @@
 """NCCL: each call is queued on the current CUDA stream, and the host does not wait for it.
 
+As with torch.distributed's blocking calls, NCCL's kernels run on that stream itself. NCCL makes
+each wait for its communicator's last, so calls on different streams keep their order.
+
 Only `create` needs a GPU. The engine takes any of Torch's backends, so that gloo can test it.
 
 What a rank asks of NCCL depends on the call's signature alone, never on a layout or an address,
@@ -7,9 +10,10 @@ since those differ between ranks.
 """
 
 import collections
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, cast
 
 import torch
@@ -22,7 +26,7 @@ from jtcoll._core.call import JOINS, REDUCES, SPLITS, Call, Collective, Op
 from jtcoll._core.deadline import Deadline, for_library, in_background
 from jtcoll._core.tensors import as_bytes
 from jtcoll._engines import torch_reduce
-from jtcoll._engines.interface import Blocks, Engine, Tensors, unknown_collective
+from jtcoll._engines.interface import Blocks, Engine, Launch, Tensors, unknown_collective
 from jtcoll._engines.messages import Messages
 from jtcoll._engines.staged import Stager
 from jtcoll._engines.stream import (
@@ -41,9 +45,6 @@ STEP_BYTES = 128 << 20
 ALONE_FROM_BYTES = 16 << 20  # Copying such a leaf costs more than a launch of its own.
 
 Reduction = tuple[torch.dtype, dist.ReduceOp.RedOpType]
-
-# Hands NCCL a contiguous input and output as they are.
-Direct = Callable[[torch.Tensor, torch.Tensor], None]
 
 _NAMES = {each: each.name.lower() for each in Collective}
 _WORK_IN_PLACE = (Collective.ALL_REDUCE, Collective.BROADCAST)
@@ -90,8 +91,7 @@ class StreamOrderedEngine(Engine):
         process_groups.leak_in_forked_children(self)
         asks = dist.get_debug_level() == dist.DebugLevel.DETAIL
         self.compares_calls = any(channel.exchange("start NCCL", asks))
-        self._wire = TorchWire(lambda: backend, _enqueue, self._rank, self._size)
-        self._direct: dict[Hashable, Direct | None] = {}
+        self._wire = TorchWire(lambda: backend, _enqueue, self._rank, self._size, blocking=True)
         self._stager = Stager(
             self._wire, torch_reduce.reduce, self._rank, self._size, device, STEP_BYTES
         )
@@ -103,11 +103,27 @@ class StreamOrderedEngine(Engine):
                 self._channel.agree(call, inputs)
             else:
                 self._channel.check_peers()
-            if needs_no_leaves(call, inputs, outputs) and self._suits(call, inputs[0], outputs[0]):
-                self._run_plain(call, inputs[0], outputs[0])
+            if self._suits(call, inputs, outputs):
+                self._operation(call, inputs[0])(inputs[0], outputs[0])
                 return _OWN_ALGORITHM
             with torch.inference_mode():
                 return self._run_leaves(call, inputs, outputs)
+
+    def launch_for(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> Launch | None:
+        if self.compares_calls or not self._suits(call, [x], [out]):
+            return None
+        operation, calling = (
+            self._operation(call, x),
+            self._channel.calling(_NAMES[call.collective]),
+        )
+
+        def launch(x: torch.Tensor, out: torch.Tensor) -> None:
+            self._note_capture()
+            with calling:
+                self._channel.check_peers()
+                operation(x, out)
+
+        return launch
 
     def exchange(self, sources: Blocks, targets: Blocks) -> None:
         """Packs the leaves by rank, so that they take one launch."""
@@ -117,7 +133,7 @@ class StreamOrderedEngine(Engine):
         with self._channel.calling("a ragged collective", None), torch.inference_mode():
             packed = torch.cat([as_bytes(block.contiguous()) for row in sent for block in row])
             arrived = packed.new_empty(sum(counts[0]))
-            _enqueue(lambda: self._backend.alltoall_base(arrived, packed, *counts))
+            self._wire.exchange(packed, counts[1], arrived, counts[0])
             blocks = [as_bytes(block) for row in received for block in row]
             for block, part in zip(
                 blocks, arrived.split([len(each) for each in blocks]), strict=True
@@ -146,16 +162,16 @@ class StreamOrderedEngine(Engine):
         if cuda_graphs.is_capturing():
             self._was_captured = True
 
-    def _run_plain(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> None:
+    def _operation(self, call: Call, x: torch.Tensor) -> Launch:
         """The usual calls make no views, each of which takes as long as a small message."""
-        key = call.collective, call.op, call.exact, x.dtype
-        if key not in self._direct:
-            self._direct[key] = self._find_direct(call, x.dtype)
-        if (direct := self._direct[key]) is not None and x.ndim:
-            direct(x, out)
-        else:
+        if x.ndim and (direct := self._find_direct(call, x.dtype)) is not None:
+            return direct
+
+        def through_views(x: torch.Tensor, out: torch.Tensor) -> None:
             with torch.inference_mode():
                 self._run_whole(call, x, out, x.dtype)
+
+        return through_views
 
     def _run_leaves(self, call: Call, inputs: Tensors, outputs: Tensors) -> str:
         leaves = protect_sources(make_leaves(call, inputs, outputs, self._size), self._rank)
@@ -173,12 +189,11 @@ class StreamOrderedEngine(Engine):
             self._reduce_together(call, bucket)
         return self._stager.run(call, Stream(fused)) if fused else _OWN_ALGORITHM
 
-    def _find_direct(self, call: Call, dtype: torch.dtype) -> Direct | None:
+    def _find_direct(self, call: Call, dtype: torch.dtype) -> Launch | None:
         wire = self._wire
-        if call.collective is Collective.ALL_GATHER and _moved_as(dtype) is dtype:
-            return wire.all_gather
         if call.collective not in REDUCES:
-            return None
+            moves = {Collective.ALL_GATHER: wire.all_gather, Collective.ALL_TO_ALL: wire.all_to_all}
+            return moves.get(call.collective) if _moved_as(dtype) is dtype else None
         reduction = self._reduction(call, dtype)
         if reduction is None or reduction[0] is not dtype or call.op is Op.MEAN:
             return None
@@ -188,7 +203,7 @@ class StreamOrderedEngine(Engine):
 
         def all_reduce(x: torch.Tensor, out: torch.Tensor) -> None:
             if out is not x and out.data_ptr() != x.data_ptr():
-                with torch.inference_mode():
+                with torch.inference_mode() if out.is_inference() else contextlib.nullcontext():
                     out.copy_(x)
             wire.all_reduce(out, op)
 
@@ -201,8 +216,11 @@ class StreamOrderedEngine(Engine):
         """Whether NCCL takes a leaf as one operation."""
         return call.collective not in REDUCES or self._reduction(call, dtype) is not None
 
-    def _suits(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> bool:
-        """Whether NCCL takes tensors that need no leaves as they are."""
+    def _suits(self, call: Call, inputs: Tensors, outputs: Tensors) -> bool:
+        """Whether there is one input and one output, which NCCL takes as they are."""
+        if not needs_no_leaves(call, inputs, outputs):
+            return False
+        x, out = inputs[0], outputs[0]
         apart = call.collective in _WORK_IN_PLACE or x.data_ptr() != out.data_ptr()
         return apart and x.numel() > 0 and self._is_whole(call, x.dtype)
 
@@ -271,8 +289,9 @@ class StreamOrderedEngine(Engine):
                 raise unknown_collective(call)
 
 
-def _enqueue(start: Callable[[], dist.Work]) -> None:
-    start().wait()  # With NCCL, it is the current stream that waits.
+def _enqueue(start: Callable[[], dist.Work | None]) -> None:
+    if (work := start()) is not None:  # Gloo returns one even for a blocking call.
+        work.wait()
 
 
 def _moved_as(dtype: torch.dtype) -> torch.dtype:

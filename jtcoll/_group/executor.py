@@ -1,7 +1,10 @@
 """The one way from a call to an engine."""
 
+import functools
 import logging
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -12,13 +15,16 @@ from jtcoll._core.log import logger
 from jtcoll._core.native import cpu
 from jtcoll._core.work import Work
 from jtcoll._engines import registry
-from jtcoll._engines.interface import Blocks, Engine, Tensors
+from jtcoll._engines.interface import Blocks, Engine, Launch, Tensors
 from jtcoll._engines.messages import Messages, Parcels
 from jtcoll._engines.outbox import Outbox
 from jtcoll._group.queue import Queue
 from jtcoll.errors import JtcollError, WaitTimeoutError
 
+Repeats = dict[bytes, tuple[int, Launch]]  # See `cpu.repeat_key`.
+
 _CPU = torch.device("cpu")
+_MOST_REPEATS = 1024  # Shapes may differ at every step.
 
 
 class Executor:
@@ -29,6 +35,7 @@ class Executor:
         is_native: Whether CPU tensors go to the C++ engine.
         shortcut: That engine, for callers that would lose most of their time in `run`. None if
             every call must come through `run`.
+        repeats: What the native shortcut calls in place of `run`, for calls that it recognises.
     """
 
     def __init__(self, channel: Channel, backend: str) -> None:
@@ -45,6 +52,7 @@ class Executor:
         self._logs = logger.isEnabledFor(logging.DEBUG)
         self._logged: set[tuple[Collective, torch.device, str]] = set()
         self.shortcut = channel.communicator if self.is_native and not self._logs else None
+        self.repeats: Repeats = {}
 
     def connect(self) -> None:
         """Connects now, while every rank is known to be here, if the engine wants that."""
@@ -55,22 +63,16 @@ class Executor:
         self, call: Call, inputs: Tensors, outputs: Tensors, deadline: Deadline | None = None
     ) -> None:
         """See `Engine.run`."""
-        self.channel.communicator.check_usable()
-        device = inputs[0].device if inputs else self._device_for_barrier()
-        if self._busy.locked():
-            raise JtcollError(cpu.BUSY_MESSAGE)
-        try:
-            with self._busy:  # Ctrl-C could come between a plain acquire and its `try`.
-                self._calls_made += 1
-                algorithm = self._engine(device).run(call, inputs, outputs, deadline)
-        except WaitTimeoutError as error:
-            self.messages.explain(error)
-            raise
-        except Exception as error:
-            self.channel.raise_if_exhausted(call.collective.name.lower(), error)
-            raise
-        if self._logs:
-            self._log_choice(call.collective, device, algorithm, inputs)
+        self._make_call(call.collective, self._run_on_engine, call, inputs, outputs, deadline)
+
+    def remember(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> None:
+        """Puts a call that has just run in `repeats`, if its engine can repeat it."""
+        engine, size = self._engines.get(x.device), self.channel.size
+        launch = engine and engine.launch_for(call, x, out)
+        if launch and (key := cpu.repeat_key(call, x, out, size)) is not None:
+            if len(self.repeats) >= _MOST_REPEATS:
+                self.repeats.clear()
+            self.repeats[key] = size, functools.partial(self._make_call, call.collective, launch)
 
     def run_fused(self, fused: Fused, inputs: Tensors, eps: float) -> list[torch.Tensor] | None:
         """See `Engine.run_fused`."""
@@ -122,11 +124,38 @@ class Executor:
     def close(self) -> None:
         """Delivers what `send` has accepted, fails what else is pending, and frees the channel."""
         self.shortcut = None
+        self.repeats.clear()
         try:
             if self.channel.index == JTCOLL and not self.channel.membership.in_forked_child:
                 self.outbox.flush()
         finally:
             self._free()
+
+    def _make_call(
+        self, collective: Collective, action: Callable[..., None], *arguments: Any
+    ) -> None:
+        """Surrounds each collective, new or repeated."""
+        self.channel.communicator.check_usable()
+        if self._busy.locked():
+            raise JtcollError(cpu.BUSY_MESSAGE)
+        try:
+            with self._busy:  # Ctrl-C could come between a plain acquire and its `try`.
+                self._calls_made += 1
+                action(*arguments)
+        except WaitTimeoutError as error:
+            self.messages.explain(error)
+            raise
+        except Exception as error:
+            self.channel.raise_if_exhausted(collective.name.lower(), error)
+            raise
+
+    def _run_on_engine(
+        self, call: Call, inputs: Tensors, outputs: Tensors, deadline: Deadline | None
+    ) -> None:
+        device = inputs[0].device if inputs else self._device_for_barrier()
+        algorithm = self._engine(device).run(call, inputs, outputs, deadline)
+        if self._logs:
+            self._log_choice(call.collective, device, algorithm, inputs)
 
     def _free(self) -> None:
         self.channel.close()

@@ -22,7 +22,7 @@ from jtcoll._core.deadline import Check, Timeout, no_check, to_seconds
 from jtcoll._core.work import Work
 from jtcoll._engines import registry
 from jtcoll._group import background, torch_groups
-from jtcoll._group.executor import Executor
+from jtcoll._group.executor import Executor, Repeats
 from jtcoll._group.queue import Action
 from jtcoll._group.torch_groups import TorchGroup
 from jtcoll.errors import JtcollError
@@ -47,7 +47,8 @@ class Group:
         >>> assert group.timeout > 0
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_mailbox", "_shortcut")  # C++ reads a slot sooner.
+    # C++ reads a slot sooner.
+    __slots__ = ("__dict__", "__weakref__", "_mailbox", "_repeats", "_shortcut")
 
     def __init__(self, membership: Membership) -> None:
         self._membership = membership
@@ -56,6 +57,7 @@ class Group:
         self._torch = TorchGroup(Executor(Channel(membership, TORCH), torch_groups.BACKEND))
         # Read by the native module, which then runs plain calls without coming back to Python.
         self._shortcut = self._executor.shortcut
+        self._repeats: Repeats | None = self._executor.repeats
         self._mailbox = self._executor.messages.native
         self._has_submitted = False  # Whether asynchronous calls may be in flight.
         self._deferred: set[Callable[[], bool]] = set()
@@ -267,8 +269,7 @@ class Group:
         """Starts `action`, which makes collective calls on `tensors`, after those before it."""
         self._usable_channel()
         self._finish_deferred()
-        # A call through the shortcut would overtake this one.
-        self._shortcut, self._has_submitted = None, True
+        self._hold_later_calls()
         return background.submit(self._executor.queue, name, action, tensors)
 
     def _defer(self, finish: Callable[[], bool]) -> None:
@@ -277,7 +278,11 @@ class Group:
         `finish` does that, but returns False at once for the program's own calls.
         """
         self._deferred.add(finish)
-        self._shortcut, self._has_submitted = None, True
+        self._hold_later_calls()
+
+    def _hold_later_calls(self) -> None:
+        """A call through the shortcut would overtake those that are in flight."""
+        self._shortcut, self._repeats, self._has_submitted = None, None, True
 
     def _finish_deferred(self) -> None:
         for finish in list(self._deferred):
@@ -290,7 +295,8 @@ class Group:
             queue.drain()
             self._finish_deferred()
             if not self._deferred:
-                self._shortcut, self._has_submitted = self._executor.shortcut, False
+                self._shortcut, self._repeats = self._executor.shortcut, self._executor.repeats
+                self._has_submitted = False
 
     def _split(self, parent: Channel, color: int | None, key: int) -> Group | None:
         """Every step goes through the parent, so a failure reaches all its ranks in its numbers."""

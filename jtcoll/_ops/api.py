@@ -1,8 +1,8 @@
 """The collectives' signatures and documentation.
 
 Each function first offers its arguments to the native shortcut, which returns None unless they are
-plain CPU tensors. That path takes under a microsecond, and a shared helper function would add a
-tenth to it, so each function repeats the few lines.
+plain CPU tensors, or repeat an earlier call on a GPU. That path takes under a microsecond, and a
+shared helper function would add a tenth to it, so each function repeats the few lines.
 """
 
 from collections.abc import Iterable
@@ -93,9 +93,8 @@ def all_reduce(
     """
     if (
         async_op
-        or exact is not True
         or is_dynamo_compiling()
-        or (result := cpu.try_all_reduce(group, x, out, op)) is None
+        or (result := cpu.try_all_reduce(group, x, out, op, exact)) is None
     ):
         return dispatch.apply(Collective.ALL_REDUCE, x, group, out, async_op, op=op, exact=exact)
     return result
@@ -171,9 +170,8 @@ def reduce_scatter(
     """
     if (
         async_op
-        or exact is not True
         or is_dynamo_compiling()
-        or (result := cpu.try_reduce_scatter(group, x, out, op, axis)) is None
+        or (result := cpu.try_reduce_scatter(group, x, out, op, axis, exact)) is None
     ):
         return dispatch.apply(
             Collective.REDUCE_SCATTER, x, group, out, async_op, op=op, exact=exact, split_axis=axis

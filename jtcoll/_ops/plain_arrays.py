@@ -27,4 +27,5 @@ def attempt(group: Group, call: Call, x: Any) -> jax.Array | None:
         return None
     (device,) = devices
     results = plain_calls.attempt_leaves(group, call, (local.view_of(x, device),), None)
-    return None if results is None else local.tensor_to_array(results[0], None, device)
+    # Nothing else has the result, so nothing can resize it.
+    return None if results is None else local.tensor_to_array(results[0], None, device, hold=False)

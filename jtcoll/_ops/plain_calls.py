@@ -60,11 +60,18 @@ def attempt_leaves(
         results = cpu.try_leaves(group, call, inputs, out)
     if results is not None or not inputs or torch_state.is_in_transform():
         return results
+    is_single = len(inputs) == 1
+    if is_single and group._repeats:
+        result = cpu.try_repeat(group, call, inputs[0], out and out[0])
+        if result is not None:
+            return (result,)
     outputs = cpu.try_outputs(call, inputs, out, group.rank, group.size)
     if outputs is not None:
         group._run(call, inputs, outputs)
         if out is not None:
             torch_state.increment_version(outputs)
+        if is_single:
+            group._executor.remember(call, inputs[0], outputs[0])
     return outputs
 
 

@@ -3,7 +3,7 @@
 import functools
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from jtcoll._compat import mosaic_torch, torch_state
+from jtcoll._core.native import cpu
 from jtcoll.errors import JtcollError
 from jtcoll.mosaic import _mesh, _registry, _tracing
 from jtcoll.mosaic._arguments import Arguments
@@ -86,17 +87,23 @@ def torch_kernel(
             from jtcoll.mosaic import _compile
 
             return _compile.call(key, args, kwargs)
-        arguments = Arguments.flatten(args, kwargs)
-        if _is_traced(arguments):
-            from jtcoll.mosaic import _operator
-
-            results, tree = _operator.record(wrapped, arguments)
-        else:
-            results, tree = wrapped.run(arguments)
+        is_plain = not (
+            kwargs or cpu.torch_is_observed() or mosaic_torch.is_traced_before_dispatch()
+        )
+        results, tree = (is_plain and wrapped.run_again(args)) or _run(wrapped, args, kwargs)
         return tree.unflatten(results)
 
     _kernels[call] = wrapped
     return call
+
+
+def _run(kernel: Kernel, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[list[Any], Any]:
+    arguments = Arguments.flatten(args, kwargs)
+    if _is_traced(arguments):
+        from jtcoll.mosaic import _operator
+
+        return _operator.record(kernel, arguments)
+    return kernel.run(arguments)
 
 
 def _is_traced(arguments: Arguments) -> bool:

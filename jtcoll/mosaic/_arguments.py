@@ -8,13 +8,13 @@ import torch
 from torch.autograd import forward_ad
 
 from jtcoll._compat import mosaic_torch, torch_state
+from jtcoll._core.native import cpu
 from jtcoll.mosaic._tracing import NUMPY_DTYPES
 
 # Mosaic tells the compiler that every argument is aligned to this, as CUDA allocations are.
 ALIGNMENT = 256
 
 _NO_TENSOR = torch.empty(0, device="cpu")
-_USUAL_CONSTANTS = (int, bool, str)
 _SPECIALISE: dict[type, Any] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
@@ -33,6 +33,11 @@ class Arguments(NamedTuple):
     def flatten(cls, args: Sequence[Any], kwargs: dict[str, Any]) -> Self:
         leaves, tree = jax.tree.flatten((args, kwargs))
         return cls(tree, leaves, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
+
+    @property
+    def are_flat(self) -> bool:
+        """Whether each leaf is a positional argument."""
+        return bool(self.tree == jax.tree.structure((tuple(self.leaves), {})))
 
     def leaves_with(self, values: Sequence[Any]) -> list[Any]:
         """Returns the leaves, with `values` in the places of the tensors."""
@@ -146,28 +151,15 @@ def check_memory(tensor: torch.Tensor, device: torch.device) -> None:
     _check_start(_start_of(tensor))
 
 
-def describe_usual(leaves: Sequence[Any]) -> tuple[Hashable, ...] | None:
-    """Describes the usual arguments in one pass, which is most of a launch's time on the host.
+def describe_usual(leaves: tuple[Any, ...]) -> bytes | None:
+    """Describes plain tensors, integers, bools and strings, in a fraction of a check's time.
 
     If two calls have one description, `check_memory` accepts both or neither, and they have one
     signature and device. Returns None for anything unusual, which may still be valid.
     """
-    described: list[Any] = []
-    for leaf in leaves:
-        if (kind := type(leaf)) in _USUAL_CONSTANTS:
-            described += kind, leaf
-        elif (
-            (kind is torch.Tensor or kind is torch.nn.Parameter)
-            and leaf.layout is torch.strided
-            and not (leaf.is_nested or leaf.is_neg() or mosaic_torch.is_transformed(leaf))
-            and not (leaf.requires_grad and torch.is_grad_enabled())
-            and leaf.is_contiguous()
-            and not _start_of(leaf) % ALIGNMENT
-        ):
-            described += leaf.dtype, leaf.shape, leaf.device
-        else:
-            return None
-    return None if torch_state.carries_tangents() else tuple(described)
+    if torch_state.carries_tangents():
+        return None
+    return cpu.arguments_key(leaves, ALIGNMENT, not torch.is_grad_enabled())
 
 
 def is_aligned(tensor: torch.Tensor) -> bool:

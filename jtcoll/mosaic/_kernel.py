@@ -39,11 +39,11 @@ class Kernel:
 
     def run(self, arguments: Arguments) -> tuple[list[torch.Tensor], Any]:
         """Runs the kernel on real tensors. Returns its results, and their tree."""
-        usual = _arguments.describe_usual(arguments.leaves)
-        key, program = (usual, arguments.tree, jax.enable_x64.value), None
+        usual, x64 = _arguments.describe_usual(tuple(arguments.leaves)), jax.enable_x64.value
+        program = None
         if usual is not None:
             channel = self._channel()
-            program = self._programs_of(channel).get(key)
+            program = self._programs_of(channel).get((usual, x64, arguments.tree))
         if program is None:
             device = self.device_of(arguments)
             arguments.check(self.name, lambda tensor: _arguments.check_memory(tensor, device))
@@ -51,13 +51,22 @@ class Kernel:
             program = self._program(arguments, device, channel)
             # device="cuda" means whichever GPU is current at each call.
             if usual is not None and self._device in (None, device):
-                self._programs_of(channel)[key] = program
-        tensors = program.to_device(arguments.tensors)
-        try:
-            return program.run(channel, tensors), program.traced.result_tree
-        finally:  # A kernel that failed may have written too.
-            if program.written:
-                torch_state.increment_version([tensors[index] for index in program.written])
+                self._programs_of(channel)[usual, x64, arguments.tree] = program
+                if arguments.are_flat:
+                    self._programs_of(channel)[usual, x64] = program
+        return program.run(channel, arguments.tensors), program.traced.result_tree
+
+    def run_again(self, args: tuple[Any, ...]) -> tuple[list[torch.Tensor], Any] | None:
+        """`run`, with nothing to flatten. Returns None unless it has had such flat arguments."""
+        if (usual := _arguments.describe_usual(args)) is None:
+            return None
+        channel = self._channel()
+        if (program := self._programs_of(channel).get((usual, jax.enable_x64.value))) is None:
+            return None
+        tensors: Sequence[torch.Tensor] = args
+        if len(args) > len(program.traced.argument_types):
+            tensors = [each for each in args if isinstance(each, torch.Tensor)]
+        return program.run(channel, tensors), program.traced.result_tree
 
     def traced_for(self, arguments: Arguments) -> _tracing.Traced:
         """Returns what `run` would run. It reads only the tensors' types and devices."""
@@ -150,7 +159,16 @@ class _Program:
         self._place, self._check_races = place, check_races
         self._scalars = [i for i, each in enumerate(traced.argument_types) if not each.shape]
 
-    def to_device(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    def run(self, channel: Channel | None, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        if self._scalars:
+            tensors = self._to_device(tensors)
+        try:
+            return self._launch(channel, tensors)
+        finally:  # A kernel that failed may have written too.
+            if self.written:
+                torch_state.increment_version([tensors[index] for index in self.written])
+
+    def _to_device(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Puts the scalars on the GPU. Unlike a copy, a fill does not wait for the stream."""
         device = self._place.device
         for index in self._scalars if device.type == "cuda" else ():
@@ -164,7 +182,9 @@ class _Program:
                 tensors = [*tensors[:index], filled, *tensors[index + 1 :]]
         return tensors
 
-    def run(self, channel: Channel | None, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    def _launch(
+        self, channel: Channel | None, tensors: Sequence[torch.Tensor]
+    ) -> list[torch.Tensor]:
         program = self._loaded
         if isinstance(program, _collective.CollectiveProgram):
             assert channel is not None

@@ -99,6 +99,18 @@ class Team:
             values += count, signature
             program.launch([value << words.SHIFT for value in values] + pointers)
 
+    def launch_for(
+        self, build: Build, count: int, *options: Any, signature: int
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """Returns `run` on a GPU, as a function of `x` and `out` alone."""
+        program, _, pointers = self.load(build, *options)
+        assert not isinstance(program, Interpreter)
+        shift = words.SHIFT
+        rest = count << shift, (signature % turns.SIGNATURES) << shift, *pointers
+        return lambda x, out: program.launch(
+            (x.data_ptr() << shift, out.data_ptr() << shift, *rest)
+        )
+
     def barrier(self, signature: int = 0) -> None:
         program, shared, _ = self.load(barrier.build)
         program([signature % turns.SIGNATURES, *shared])

@@ -49,11 +49,14 @@ class ProcessGroupsCompatTest(absltest.TestCase):
     def test_collectives_on_one_buffer(self):
         backends, x = self.connect(), torch.tensor([1, 2])
         gathered, shares = torch.empty(2, 4, dtype=x.dtype), torch.empty(2, 1, dtype=x.dtype)
-        for work in [process_groups.all_gather(b, gathered[r], x) for r, b in enumerate(backends)]:
+        for work in [
+            process_groups.all_gather(backend, gathered[rank], x, process_groups.AllgatherOptions())
+            for rank, backend in enumerate(backends)
+        ]:
             work.wait(_LONG)
         self.assertEqual(gathered.tolist(), [[1, 2, 1, 2]] * 2, "_allgather_base has changed.")
         for work in [
-            process_groups.reduce_scatter(backend, shares[rank], x, dist.ReduceOp.SUM)
+            process_groups.reduce_scatter(backend, shares[rank], x, dist.ReduceScatterOptions())
             for rank, backend in enumerate(backends)
         ]:
             work.wait(_LONG)

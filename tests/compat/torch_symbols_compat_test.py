@@ -29,7 +29,7 @@ class TorchSymbolsTest(parameterized.TestCase):
         group = jtcoll.Group.from_store(dist.HashStore(), 0, 1)
 
         def shortcut(x, out=None):
-            return cpu.try_all_reduce(group, x, out, "sum")
+            return cpu.try_all_reduce(group, x, out, "sum", True)
 
         x, out = torch.arange(12.0).view(3, 4)[1:, ::2], torch.zeros(2, 2)
         version = out._version

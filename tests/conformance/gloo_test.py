@@ -154,6 +154,8 @@ class NcclCodeOnThreeRanksTest(NcclCodeByDefault, testing.MultiProcessTestCase):
     def test_ranks_must_agree_on_exact(self):
         with self.assertRaisesRegex(jtcoll.MismatchError, "exact=False"):
             jtcoll.all_reduce(torch.ones(1), exact=self.rank == 0)
+        op = "sum" if self.rank else torch.distributed.ReduceOp.SUM  # C++ reads only the first.
+        self.assertEqual(jtcoll.all_reduce(torch.ones(1), op, exact=False).item(), self.world_size)
         with self.assertRaisesRegex(TypeError, "exact must be True or False"):
             jtcoll.all_reduce(torch.ones(1), exact="no")
 

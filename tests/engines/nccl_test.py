@@ -32,6 +32,23 @@ class NcclTest(absltest.TestCase):
             engine.run(Call(Collective.ALL_REDUCE), [torch.ones(1)], [torch.ones(1)], None)
         return engine
 
+    def test_every_call_is_a_blocking_one_which_runs_on_the_current_stream(self):
+        engine, x = self.engine_after_a_call(captured=False), torch.ones(1)
+        methods = (
+            "allreduce",
+            "_reduce_scatter_base",
+            "_allgather_base",
+            "alltoall_base",
+            "broadcast",
+        )
+        for name in methods:
+            getattr(self.backend, name).return_value = None  # As NCCL's then do.
+        for collective in set(Collective) - {Collective.BARRIER}:
+            engine.run(Call(collective, sources=(0,)), [x], [x.clone()], None)
+        engine.exchange([[x]], [[x.clone()]])
+        asked = {(name, args[-1].asyncOp) for name, args, _ in self.backend.method_calls}
+        self.assertEqual(asked, {(name, False) for name in methods})
+
     def test_closing_destroys_the_communicator(self):
         self.engine_after_a_call(captured=False).close()
         self.backend.shutdown.assert_called_once()

@@ -94,6 +94,14 @@ class Nccl(Values):
             found = [each.unique().tolist() for each in results]
         self.assertEqual(found, [[3 * self.size], [3], [3]])
 
+    def test_closing_lets_a_queued_call_finish(self):
+        group, x = jtcoll.world().split(0), torch.ones(4, device="cuda")
+        jtcoll.all_reduce(x, out=x, group=group)
+        torch.cuda._sleep(200_000_000)
+        jtcoll.all_reduce(x, out=x, group=group)
+        group.close()
+        self.assertEqual(x.tolist(), [self.size**2] * 4)
+
     def test_abort_refuses_later_calls(self):
         group, x = jtcoll.world().split(0), torch.ones(4, device="cuda")
         self.assertEqual(jtcoll.all_reduce(x, group=group).tolist(), [self.size] * 4)
@@ -112,6 +120,21 @@ class NcclOnOneGpuTest(Nccl, testing.MultiProcessTestCase):
 
 @testing.requires_devices(2, "cuda")
 class NcclOnTwoGpusTest(Nccl, testing.MultiProcessTestCase):
+    def test_calls_on_different_streams_keep_their_order(self):
+        """On one rank the first call's stream is busy, so the second could overtake it there."""
+        first, second = (torch.zeros(1024, device="cuda") for _ in range(2))
+        streams = torch.cuda.Stream(), torch.cuda.Stream()
+        for _ in range(2):  # The first round connects, which waits.
+            first.fill_(1), second.fill_(10)
+            torch.cuda.synchronize()
+            with torch.cuda.stream(streams[0]):
+                torch.cuda._sleep(200_000_000 * self.rank)
+                jtcoll.all_reduce(first, out=first)
+            with torch.cuda.stream(streams[1]):
+                jtcoll.all_reduce(second, out=second)
+            torch.cuda.synchronize()
+            self.assertEqual((first.unique().tolist(), second.unique().tolist()), ([2], [20]))
+
     def test_calls_are_compared_on_request(self):
         self.addCleanup(dist.set_debug_level, dist.get_debug_level())
         group = jtcoll.world().split(0)

@@ -40,6 +40,25 @@ class EngineTest(mock_group.TestCase):
         self.assertEqual(events, [("record", 8)] * 2 + [("wait", 8)] * 2 + [("wait", 16)] * 2)
         self.assertEqual(self.overlaps, [True, True])
 
+    def test_a_repeated_call_is_the_same_launch_on_its_own_tensors_and_stream(self):
+        groups, inputs = self.start(), torch.randn(2, 2, 6)
+
+        def run(rank):
+            group = groups[rank]
+            for step, stream in enumerate((8, 16)):
+                x, out = cuda(inputs[step, rank]), cuda(torch.empty(3))
+                if step and rank:  # Only this rank repeats the call. The other makes it anew.
+                    group._executor._run_on_engine = self.fail
+                elif step:
+                    group._repeats.clear()
+                with mock_gpu.stream(stream):
+                    jtcoll.reduce_scatter(x, out=out, group=group)
+                self.assertTrue(torch.equal(out, inputs[step].sum(0).chunk(2)[rank]))
+
+        mock_gpu.on_threads(2, run)
+        self.assertEqual(sorted(each.stream for each in mock_gpu.driver.launches), [8, 8, 16, 16])
+        self.assertEqual([each[2] for each in mock_gpu.driver.events].count(16), 2)
+
     def time_out_rank_0(self):
         groups = self.start(timeout=0.05)
         mock_gpu.on_threads(2, lambda rank: groups[rank]._executor._engine(mock_gpu.DEVICE))
@@ -136,12 +155,14 @@ class EngineTest(mock_group.TestCase):
         groups = self.start()
 
         def run(rank):
+            for length in (4, 5):  # The hosts must compare even calls that they have made before.
+                jtcoll.all_reduce(cuda(torch.ones(length)), group=groups[rank])
             with self.assertRaisesRegex(jtcoll.MismatchError, r"(?s)\[4\].*\[5\]"):
                 jtcoll.all_reduce(cuda(torch.ones(4 + rank)), group=groups[rank])
 
         with mock.patch.object(dist, "get_debug_level", lambda: dist.DebugLevel.DETAIL):
             mock_gpu.on_threads(2, run)
-        self.assertEmpty(mock_gpu.driver.launches)
+        self.assertLen(mock_gpu.driver.launches, 4)
 
 
 if __name__ == "__main__":

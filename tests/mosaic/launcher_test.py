@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import jtcoll
 from jtcoll import mosaic
+from jtcoll.mosaic._arguments import Arguments
 from jtcoll.mosaic._cuda import driver
 from jtcoll_kernels.mosaic.support import emit
 from tests.mosaic import low_level_kernels, mesh_kernels, mock_gpu
@@ -70,6 +71,30 @@ class LauncherTest(mock_gpu.TestCase):
             self.assertEqual(kernel(cuda(torch.ones(shape, dtype=dtype))), ())
         self.assertLen(mock_gpu.driver.modules, before + 3)
         self.assertLen(mock_gpu.driver.launches, 6)
+
+    def test_a_repeated_call_is_told_from_those_like_it_and_marks_what_it_writes(self):
+        def scale(factor, x, offset=0):
+            factor = {"1": 3, True: 5}[factor] if type(factor) is not int else factor
+            x = x[0] if isinstance(x, list) else x
+            body = lambda ref: ref.set(ref[...] * factor + offset)  # noqa: E731
+            plgpu.kernel(body, out_type=())(x)
+
+        mock_gpu.driver.simulate = True
+        kernel, x = mosaic.torch_kernel(scale), cuda(torch.ones(128))
+        for _ in range(2):
+            for call, expected in (
+                (lambda: kernel(2, x, offset=7), 9),
+                (lambda: kernel(2, x), 2),
+                (lambda: kernel(2, [x], 1), 3),
+                (lambda: kernel(1, x), 1),
+                (lambda: kernel(True, x), 5),
+                (lambda: kernel("1", x), 3),
+            ):
+                version = x.fill_(1)._version
+                call()
+                self.assertEqual((x.unique().tolist(), x._version), ([expected], version + 1))
+        with mock.patch.object(Arguments, "flatten", side_effect=AssertionError):
+            kernel(2, x)
 
     @parameterized.parameters("Lane", "Warpgroup")
     def test_signal_wait_and_barrier(self, semantics):

@@ -25,11 +25,13 @@ import torch
 from absl.testing import parameterized
 
 from jtcoll._compat import cuda_graphs, mosaic_plugin, mosaic_torch
+from jtcoll._core.native import cpu
 from tests.mosaic import ptx_simulator
 
 DEVICE = torch.device("cuda", 0)
 _TIMEOUT_SECONDS = 120
 _TENSOR_MAP_BYTES = 128
+_ALLOCATORS = ("empty", "empty_strided", "zeros")
 _address = torch.Tensor.data_ptr
 
 driver = None  # The Driver, in the worker.
@@ -226,9 +228,9 @@ _program = functools.cache(ptx_simulator.Program)
 def cuda(tensor):
     """Returns a copy in host memory that says it is on DEVICE, aligned as CUDA allocations are."""
     room = torch.empty(tensor.nbytes + 512, dtype=torch.uint8)
+    room = torch.from_numpy(room.numpy()[-_address(room) % 512 :])
     room.untyped_storage().on_mock_gpu = True
-    start = -_address(room) % 512
-    return room[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return room[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _is_cuda(tensor):
@@ -273,10 +275,18 @@ def _pretending():
 
         return allocate
 
+    def arguments_key(arguments, *rules, real=cpu.arguments_key):
+        """To C++, every tensor here is on the CPU."""
+        key = real(arguments, *rules)
+        return key and key + bytes(_is_cuda(each) for each in arguments if torch.is_tensor(each))
+
     with (
         mock.patch.object(mosaic_torch, "current_stream", current_stream),
         mock.patch.object(cuda_graphs, "is_capturing", is_capturing),
-        mock.patch.multiple(torch, empty=allocator(torch.empty), zeros=allocator(torch.zeros)),
+        mock.patch.multiple(
+            torch, **{name: allocator(getattr(torch, name)) for name in _ALLOCATORS}
+        ),
+        mock.patch.object(cpu, "arguments_key", arguments_key),
         mock.patch.multiple(
             torch.Tensor,
             device=property(lambda self: DEVICE if _is_cuda(self) else torch.device("cpu")),

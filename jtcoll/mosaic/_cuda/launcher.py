@@ -1,8 +1,10 @@
 """Compiles a traced kernel for a GPU, and launches it on Torch's current stream."""
 
+import functools
+import math
 import struct
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,6 +58,8 @@ class Launcher:
             shapes[number] != tuple(shape)
             for number, (shape, _) in zip(self.results, self._result_types, strict=True)
         )
+        self._allocators = [_allocator(*each, self._device) for each in self.allocations]
+        self._are_in_order = list(self._parameters) == list(range(len(shapes)))
         self._write_profile = lowered.write_profile
         self._table_ranks = traced.target.table_ranks
         self._pack = struct.Struct(f"{len(self._parameters) + 2 * bool(self._table_ranks)}Q").pack
@@ -79,9 +83,12 @@ class Launcher:
 
     def __call__(self, arguments: Sequence[torch.Tensor | int]) -> list[torch.Tensor]:
         """Queues a kernel with no mesh, and returns its results. An integer is passed as a word."""
-        buffers = self.allocate(arguments, {})  # type: ignore[arg-type]
-        self.launch([pointer(buffer) for buffer in buffers])
-        self.write_profile(buffers)
+        buffers: list[Any] = [*arguments]
+        for allocate in self._allocators:
+            buffers.append(allocate())
+        self.launch([*map(pointer, buffers)])
+        if self._write_profile is not None:
+            self.write_profile(buffers)
         if self._results_need_views:
             return self.results_in(buffers)
         return [buffers[number] for number in self.results]
@@ -91,12 +98,11 @@ class Launcher:
     ) -> list[torch.Tensor]:
         """Returns every buffer of a launch. `placed` has the bytes of those that already exist."""
         buffers = list(arguments)
-        for number, (shape, dtype, zeroed) in enumerate(self.allocations, len(buffers)):
-            allocate = torch.zeros if zeroed else torch.empty
-            if number in placed:
-                buffers.append(placed[number].view(dtype))
-            else:
-                buffers.append(allocate(shape, dtype=dtype, device=self._device))
+        for index, allocate in enumerate(self._allocators):
+            memory = placed.get(len(buffers))
+            buffers.append(
+                allocate() if memory is None else memory.view(self.allocations[index].dtype)
+            )
         for number, memory in placed.items():
             if number < len(arguments):
                 buffers[number] = memory.view(arguments[number].dtype)
@@ -131,11 +137,23 @@ class Launcher:
 
     def launch(self, pointers: Sequence[int], table: Table | None = None) -> None:
         """Queues the kernel, given the address of each buffer."""
-        extra = [each.data_ptr() for each in table] if table else ()
-        packed = self._pack(*[pointers[number] for number in self._parameters], *extra)
+        if not self._are_in_order:
+            pointers = [pointers[number] for number in self._parameters]
+        if table is not None:
+            pointers = [*pointers, *[each.data_ptr() for each in table]]
         stream = mosaic_torch.current_stream(self._gpu.index)
         with self._gpu:
-            self._launch(stream, packed)
+            self._launch(stream, self._pack(*pointers))
+
+
+def _allocator(
+    shape: Sequence[int], dtype: torch.dtype, zeroed: bool, device: torch.device
+) -> Callable[[], torch.Tensor]:
+    if zeroed:
+        return functools.partial(torch.zeros, shape, dtype=dtype, device=device)
+    # It takes two thirds of the time of torch.empty.
+    strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
 
 
 def no_multicast(kernel: str) -> JtcollError:

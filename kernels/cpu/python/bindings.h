@@ -21,6 +21,7 @@ void bind_communicator(nb::module_& module);
 void bind_observers(nb::module_& module);
 void bind_trees(nb::module_& module);
 void bind_shortcut(nb::module_& module);
+void bind_repeats(nb::module_& module);
 void bind_ffi(nb::module_& module);
 void bind_programs(nb::module_& module);
 void bind_sigint(nb::module_& module);
@@ -54,6 +55,9 @@ class PythonCaller final : public Caller {
 // Whether this thread is in torch.jit.trace or a dispatch mode.
 bool is_traced_here();
 
+// Whether this thread is in vmap, grad or another transform of torch.func.
+bool is_in_transform();
+
 // Whether it is a Tensor or a Parameter, and of no subclass.
 bool is_plain_tensor(nb::handle object);
 
@@ -62,9 +66,9 @@ using Device = int;
 inline constexpr Device kCpu = -1;
 
 // A view of a plain Torch tensor, valid while the tensor lives and keeps its shape. Empty for
-// anything else: a subclass, a lazy sign or conjugate, a tensor that wants a gradient, one with no
-// storage or an unknown dtype, or one on another kind of device.
-std::optional<Tensor> try_view(nb::handle object, Device& device);
+// anything else: a subclass, a lazy sign or conjugate, a tensor that wants a gradient (unless it
+// may), one with no storage or an unknown dtype, or one on another kind of device.
+std::optional<Tensor> try_view(nb::handle object, Device& device, bool may_require_grad = false);
 
 // Views of a sequence of tensors. Throws kBadType where try_view is empty, or, unless
 // `any_device`, for one that is not on the CPU.

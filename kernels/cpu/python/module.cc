@@ -78,6 +78,7 @@ NB_MODULE(_cpu, module) {
   bind_observers(module);
   bind_trees(module);
   bind_shortcut(module);
+  bind_repeats(module);
   bind_ffi(module);
   bind_programs(module);
   bind_sigint(module);

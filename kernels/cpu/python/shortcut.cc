@@ -1,7 +1,8 @@
 // The usual call, from a user's arguments to the result with no Python in between.
 //
 // It takes a plain CPU tensor, or a list or tuple of them. Whatever is unusual or wrong it declines
-// before it communicates, and leaves to Python, which handles it or words the error.
+// before it communicates, and leaves to Python, which handles it or words the error. A call on a
+// GPU that Python has handled once is passed to repeats.cc.
 #include "shortcut.h"
 
 #include "observers.h"
@@ -15,6 +16,7 @@ Global world;
 PyObject* communicator_attribute;
 nb::handle communicator_type;
 PyObject* op_names[std::size(kOpNames)];
+constexpr std::string_view kInexact = "exact=False";  // INEXACT in jtcoll/_core/call.py.
 
 bool read(PyObject* name, Op& op) {
   if (!PyUnicode_CheckExact(name)) return false;
@@ -25,6 +27,12 @@ bool read(PyObject* name, Op& op) {
   }
   op = Op(found - op_names);
   return found != std::end(op_names);
+}
+
+// A reduction's `exact`, which travels in the tag.
+bool read(PyObject* exact, std::string_view& tag) {
+  if (exact == Py_False) tag = kInexact;
+  return PyBool_Check(exact);
 }
 
 using python::read;
@@ -118,7 +126,9 @@ nb::object try_collective(nb::handle group, nb::handle x, nb::handle out,
                           decltype((void)kFields, nb::handle())... arguments) {
   Call call = {.collective = kCollective};
   if (!(read(arguments.ptr(), call.*kFields) && ...)) return nb::none();
-  return try_call(group, call, x, out);
+  nb::object result = try_call(group, call, x, out);
+  if (result.is_none()) return try_repeat(group, call, x, out);
+  return result;
 }
 
 bool try_barrier(nb::handle group) {
@@ -207,8 +217,8 @@ void bind_shortcut(nb::module_& module) {
       "watch_world", [](nb::handle holder, nb::str name) { world = Global(holder, name); },
       "Names the module's variable that holds the default group. A group has its Communicator, or "
       "None, in `_shortcut`.");
-  bind_collective<Collective::kAllReduce, &Call::op>(module);
-  bind_collective<Collective::kReduceScatter, &Call::op, &Call::split_axis>(module);
+  bind_collective<Collective::kAllReduce, &Call::op, &Call::tag>(module);
+  bind_collective<Collective::kReduceScatter, &Call::op, &Call::split_axis, &Call::tag>(module);
   bind_collective<Collective::kAllGather, &Call::concat_axis>(module);
   bind_collective<Collective::kAllToAll, &Call::split_axis, &Call::concat_axis>(module);
   bind_collective<Collective::kBroadcast, &Call::root>(module);

@@ -28,7 +28,8 @@ using namespace nb::literals;
 
 // Set once by use_torch, and never released.
 struct {
-  nb::handle tensor_type, parameter_type, increment_version, empty_like, is_traced_here;
+  nb::handle tensor_type, parameter_type, increment_version, empty_like;
+  nb::handle is_traced_here, is_in_transform;
   nb::handle int8, uint8;
   nb::handle dtype, requires_grad, is_neg, is_conj,
       new_empty;  // Descriptors, to spare the look-up.
@@ -36,7 +37,7 @@ struct {
 } torch;
 
 void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object increment_version,
-               nb::object is_traced_here) {
+               nb::object is_traced_here, nb::object is_in_transform) {
   const auto capsule = nb::cast<nb::capsule>(tensor_type.attr("__dlpack_c_exchange_api__"));
   const auto* header = static_cast<DLPackExchangeAPIHeader*>(capsule.data("dlpack_exchange_api"));
   while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
@@ -59,6 +60,7 @@ void use_torch(nb::object tensor_type, nb::object parameter_type, nb::object inc
   torch.int8 = nb::getattr(module, "int8").release();
   torch.uint8 = nb::getattr(module, "uint8").release();
   torch.is_traced_here = is_traced_here.release();
+  torch.is_in_transform = is_in_transform.release();
   torch.tensor_type = tensor_type.release();
   torch.parameter_type = parameter_type.release();
   torch.increment_version = increment_version.release();
@@ -148,23 +150,24 @@ bool lacks(nb::handle method, nb::handle tensor) {
 
 // These two return false unless `raw` now tells the whole truth. DLPack knows nothing of
 // gradients, or of a lazy sign or conjugate.
-bool read_through_symbols(nb::handle object, DLTensor& raw) {
+bool read_through_symbols(nb::handle object, DLTensor& raw, bool may_require_grad) {
   const Symbols::Handle tensor = Symbols::handle(object);
   try {
     symbols->to_dlpack(tensor, &raw, false);
-    return !symbols->requires_grad(*tensor) && !symbols->is_neg(tensor) &&
+    return (may_require_grad || !symbols->requires_grad(*tensor)) && !symbols->is_neg(tensor) &&
            !symbols->is_conj(tensor);
   } catch (const std::exception&) {
     return false;
   }
 }
 
-bool read_through_python(nb::handle object, DLTensor& raw) {
+bool read_through_python(nb::handle object, DLTensor& raw, bool may_require_grad) {
   if (torch.read(object.ptr(), &raw) != 0) {
     PyErr_Clear();
     return false;
   }
-  return is_false(get(torch.requires_grad, object)) && lacks(torch.is_neg, object) &&
+  return (may_require_grad || is_false(get(torch.requires_grad, object))) &&
+         lacks(torch.is_neg, object) &&
          (raw.dtype.code != kDLComplex || lacks(torch.is_conj, object));
 }
 
@@ -249,14 +252,17 @@ bool is_traced_here() {
   return symbols->jit_trace() != nullptr || symbols->count_dispatch_modes() > 0;
 }
 
+bool is_in_transform() { return torch.is_in_transform().is(Py_True); }
+
 bool is_plain_tensor(nb::handle object) {
   return object.type().is(torch.tensor_type) || object.type().is(torch.parameter_type);
 }
 
-std::optional<Tensor> try_view(nb::handle object, Device& device) {
+std::optional<Tensor> try_view(nb::handle object, Device& device, bool may_require_grad) {
   if (!is_plain_tensor(object)) return {};
   DLTensor raw;
-  if (!(symbols ? read_through_symbols : read_through_python)(object, raw)) return {};
+  if (!(symbols ? read_through_symbols : read_through_python)(object, raw, may_require_grad))
+    return {};
   const std::optional<DType> dtype = to_dtype(raw.dtype);
   const std::span<const int64_t> shape(raw.shape, raw.ndim);
   const DLDeviceType kind = raw.device.device_type;
@@ -337,7 +343,8 @@ OwnedCall::OwnedCall(nb::handle call, nb::handle inputs, nb::handle outputs, boo
 
 void bind_tensors(nb::module_& module) {
   module.def("use_torch", use_torch, "tensor_type"_a, "parameter_type"_a, "increment_version"_a,
-             "is_traced_here"_a, "Must be called before any function that takes tensors.");
+             "is_traced_here"_a, "is_in_transform"_a,
+             "Must be called before any function that takes tensors.");
   module.def("use_symbols", use_symbols, "addresses"_a.none());
   module.def("uses_symbols", [] { return symbols.has_value(); });
   module.def("vector_path", [] { return vector_path().name; });
