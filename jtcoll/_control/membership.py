@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from jtcoll._control import cgroups, topology
+from jtcoll._control import cgroups, network, topology
 from jtcoll._control.health import subscription
 from jtcoll._control.health.monitor import Activity, Monitor
 from jtcoll._control.rendezvous import Rendezvous, check_same
@@ -117,6 +117,7 @@ class Membership:
         return {
             "backend": backend,
             "identity": secrets.token_hex(8),
+            "machine": network.boot_id(),
             "cpus": f"{sum(1 << each for each in os.sched_getaffinity(0)):x}",
             "quotas": cgroups.cpu_quotas(),
             "health": None if alone else subscription.introduce(self.topology.address),
@@ -124,7 +125,9 @@ class Membership:
 
     def _attach(self, handover: Handover, facts: Sequence[Any], timeout: float) -> None:
         local = self.topology.local_ranks
-        own, crowded = local.index(self.rank), _are_crowded([facts[rank] for rank in local])
+        # Containers on one machine are different hosts, but compete for the same CPUs.
+        neighbours = [each for each in facts if each["machine"] == facts[self.rank]["machine"]]
+        own, crowded = local.index(self.rank), _are_crowded(neighbours)
         handover.receive()
         fd = handover.take()
         for channel in range(len(self.activities)):
@@ -139,7 +142,7 @@ class Membership:
 
 
 def _are_crowded(facts: Sequence[Any]) -> bool:
-    """Whether a host's ranks outnumber their CPUs, or a quota that they share, so must not spin."""
+    """Whether these ranks outnumber their CPUs, or a quota that they share, so must not spin."""
     cpus = 0
     for each in facts:
         cpus |= int(each["cpus"], 16)

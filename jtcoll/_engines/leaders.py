@@ -1,10 +1,15 @@
 """The part of a two-level collective that runs between hosts, on the lowest rank of each.
 
-Each collective maps what the host's ranks gave, of shape (ranks, blocks, width), to what they take.
-Only the reduced, or the not yet duplicated, form of the data crosses the network.
+Each collective maps what the host's ranks gave to what they take. Both have the shape (ranks,
+blocks, width), without the first axis if all take the same, or the second if nothing is split or
+joined. Only the reduced, or the not yet duplicated, form of the data crosses the network.
+
+Each step opens with one short message to every other host, which holds the call's signature. Small
+data travels in that message. Large data follows through gloo.
 """
 
 import ctypes
+import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -17,6 +22,7 @@ from jtcoll._core.native import cpu
 from jtcoll._engines import torch_reduce
 from jtcoll._engines.gloo_link import GlooLink
 from jtcoll._engines.interface import unknown_collective
+from jtcoll._engines.socket_link import SocketLink
 
 # A message of up to this size travels with the call's signature, and is not worth a second hop.
 SMALL_BYTES = 32 * 1024
@@ -39,47 +45,53 @@ class _Expected(NamedTuple):
 
 
 class Leader:
-    def __init__(self, link: GlooLink, hosts: Sequence[Sequence[int]], rank: int) -> None:
-        self._link = link
+    def __init__(
+        self, sockets: SocketLink, gloo: GlooLink, hosts: Sequence[Sequence[int]], rank: int
+    ) -> None:
+        self._sockets, self._gloo = sockets, gloo
         self._hosts = [list(host) for host in hosts]
         self._own = next(i for i, host in enumerate(hosts) if rank in host)
+        self._others = [i for i in range(len(hosts)) if i != self._own]
         self._size = sum(map(len, hosts))
-        self._unchecked: int | None = None
-        self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        # Views take longer to make than a small message does to travel, so these are made once.
-        self._small_room = [(_HEADER.size + SMALL_BYTES) * (rank not in host) for host in hosts]
-        self._small_inbox = self._buffer.new_empty(sum(self._small_room))
-        places = self._small_inbox.split_with_sizes(self._small_room)
-        self._headers = [place.numpy().data for place in places if place.numel()]
-        self._small_messages = [place[_HEADER.size :] for place in places]
+        self._signature = 0
+        self._nothing = self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
+        # Views take longer to make than a small message does to travel, so they are kept.
+        rows = self._buffer.new_empty((len(hosts), _HEADER.size + SMALL_BYTES))
+        self._inboxes = [rows[i].numpy().data for i in self._others]
+        self._small_data = functools.lru_cache(maxsize=64 * len(hosts))(
+            lambda host, like: _typed(rows[host, _HEADER.size :], like)
+        )
 
     def begin(self, signature: int) -> None:
-        """The call's first exchange compares this with the other hosts'."""
-        self._unchecked = signature
+        """The call's first step compares this with the other hosts'."""
+        self._signature = signature
 
     def report_disagreement(self) -> None:
         """Takes the place of a call on which this host's own ranks disagree."""
-        self._open(0, _HOST_DISAGREES, [])
+        self._open(_HOST_DISAGREES)
 
     def meet(self) -> None:
-        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._swap([nothing for _ in self._hosts], [_Expected((0,)) for _ in self._hosts])
+        self._open(_DATA_IS_HERE)
+
+    def close(self) -> None:
+        self._sockets.close()
+        self._gloo.close()
 
     def run(self, call: Call, given: torch.Tensor, taken: torch.Tensor) -> None:
         """The tensors have the call's dtype in a reduction, and hold bytes otherwise."""
         match call.collective:
             case Collective.ALL_REDUCE:
-                self._all_reduce(given[:, 0], taken[0, 0], call.op)
+                self._all_reduce(given, taken, call.op)
             case Collective.REDUCE_SCATTER:
-                self._reduce_scatter(given, taken[:, 0], call.op)
+                self._reduce_scatter(given, taken, call.op)
             case Collective.ALL_GATHER:
-                self._all_gather(given[:, 0], taken[0])
+                self._all_gather(given, taken)
             case Collective.ALL_TO_ALL:
                 self._all_to_all(given, taken)
             case Collective.BROADCAST:
-                self._broadcast(given[:, 0], taken[0, 0], call.root)
+                self._broadcast(given, taken, call.root)
             case Collective.PERMUTE:
-                self._permute(given[:, 0], taken[:, 0], call.sources)
+                self._permute(given, taken, call.sources)
             case _:
                 raise unknown_collective(call)
 
@@ -114,30 +126,33 @@ class Leader:
 
     def _all_to_all(self, given: torch.Tensor, out: torch.Tensor) -> None:
         here, _, width = given.shape
-        parts = [_select(given, 1, host) for host in self._hosts]
-        expected = [_Expected((len(host), here, width)) for host in self._hosts]
+        by_target = given.transpose(0, 1)
+        parts = [_select(by_target, 0, host) for host in self._hosts]
+        expected = [_Expected((here, len(host), width)) for host in self._hosts]
         for host, rows in zip(self._hosts, self._swap(parts, expected), strict=True):
-            _assign(out, 1, host, rows.transpose(0, 1))
+            _assign(out, 1, host, rows)
 
     def _broadcast(self, given: torch.Tensor, out: torch.Tensor, root: int) -> None:
-        hosts, nothing = range(len(self._hosts)), out[:0]
+        hosts, nothing = range(len(self._hosts)), self._nothing
         source = next(i for i in hosts if root in self._hosts[i])
-        if self._own == source:
-            out.copy_(given[self._hosts[source].index(root)])
+        is_source = self._own == source
+        data = given[self._hosts[source].index(root)] if is_source else nothing
+        if len(hosts) == 2 or out.nbytes <= SMALL_BYTES:
+            expected = [_Expected(out.shape if i == source else (0,)) for i in hosts]
+            out.copy_(self._swap([data] * len(hosts), expected)[source])
+            return
         # The other hosts each pass on a share, so that the root's link carries the data only once.
-        relayed = len(hosts) > 2 and out.nbytes > SMALL_BYTES
-        shares = list(out.tensor_split(len(hosts) - 1)) if relayed else [out] * (len(hosts) - 1)
+        if is_source:
+            out.copy_(data)
+        shares = list(out.tensor_split(len(hosts) - 1))
         shares.insert(source, nothing)
-        own = shares[self._own]
+        own, none = shares[self._own], [nothing] * len(hosts)
         self._swap_into(
-            shares if self._own == source else [nothing for _ in hosts],
-            [own if i == source else nothing for i in hosts],
+            shares if is_source else none, [own if i == source else nothing for i in hosts]
         )
-        if relayed:
-            self._swap_into(
-                [nothing if i == source else own for i in hosts],
-                [nothing for _ in hosts] if self._own == source else shares,
-            )
+        self._swap_into(
+            [nothing if i == source else own for i in hosts], none if is_source else shares
+        )
 
     def _permute(self, given: torch.Tensor, out: torch.Tensor, sources: Sequence[int]) -> None:
         here = self._hosts[self._own]
@@ -159,12 +174,12 @@ class Leader:
                 out[i].zero_()
 
     def _reduce_here(self, given: torch.Tensor, op: Op) -> torch.Tensor:
-        if len(given) == 1:
-            return given[0]
-        terms = given.to(_partial_dtype(given.dtype, op, self._hosts[self._own]))
-        total = torch.empty_like(terms[0])
-        cpu.reduce(total, terms.unbind(), Op.SUM if op is Op.MEAN else op)
-        return total
+        """It may overwrite the first row of `given`."""
+        dtype = _partial_dtype(given.dtype, op, self._hosts[self._own])
+        terms = (given if given.dtype is dtype else given.to(dtype)).unbind()
+        if len(terms) > 1:
+            cpu.reduce(terms[0], terms, Op.SUM if op is Op.MEAN else op)
+        return terms[0]
 
     def _finish(self, out: torch.Tensor, partials: Sequence[torch.Tensor], op: Op) -> None:
         if op is not Op.MEAN and all(partial.dtype is out.dtype for partial in partials):
@@ -188,46 +203,31 @@ class Leader:
         self, parts: Sequence[torch.Tensor], expected: Sequence[_Expected]
     ) -> list[torch.Tensor]:
         """Sends each host its part, and returns each host's for this one, valid until the next."""
-        messages = None
-        if self._unchecked is not None:
-            signature, self._unchecked = self._unchecked, None
-            if all(part.nbytes <= SMALL_BYTES for i, part in enumerate(parts) if i != self._own):
-                messages = self._open(signature, _DATA_IS_HERE, parts)
-            else:
-                self._open(signature, _DATA_FOLLOWS, [])
-        if messages is None:
+        if all(parts[i].nbytes <= SMALL_BYTES for i in self._others):
+            has_arrived = self._open(_DATA_IS_HERE, parts)
+        else:
+            has_arrived = self._open(_DATA_FOLLOWS)
+        arrived = list(parts)
+        if has_arrived:
+            for i in self._others:
+                arrived[i] = self._small_data(i, expected[i])
+        else:
             messages = self._send_in_bulk(parts, [each.nbytes for each in expected])
-        return [
-            parts[i] if i == self._own else _typed(messages[i], expected[i])
-            for i in range(len(self._hosts))
-        ]
+            for i in self._others:
+                arrived[i] = _typed(messages[i], expected[i])
+        return arrived
 
-    def _open(
-        self, signature: int, state: int, parts: Sequence[torch.Tensor]
-    ) -> list[torch.Tensor] | None:
-        """Compares signatures. Returns the data, if every host's was small enough to come along.
-
-        Gloo aborts the process on a message longer than expected, but takes a shorter one.
-        """
-        messages = self._send_small(_HEADER.pack(signature, state), parts)
-        headers = [(signature, state), *(_HEADER.unpack_from(each) for each in self._headers)]
+    def _open(self, state: int, parts: Sequence[torch.Tensor] = ()) -> bool:
+        """Compares signatures. Returns whether every host's data was small enough to come along."""
+        header = _HEADER.pack(self._signature, state)
+        self._sockets.exchange(
+            [header + _to_bytes(parts[i]) if parts else header for i in self._others], self._inboxes
+        )
+        headers = [(self._signature, state), *map(_HEADER.unpack_from, self._inboxes)]
         signatures, states = map(set, zip(*headers, strict=True))
         if state != _HOST_DISAGREES and (len(signatures) > 1 or _HOST_DISAGREES in states):
             raise HostsDisagree
-        return messages if states == {_DATA_IS_HERE} else None
-
-    def _send_small(self, header: bytes, parts: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """Puts `header` before each part. With no parts, sends the header alone."""
-        outbound, sent = bytearray(), [0] * len(self._hosts)
-        for i in range(len(self._hosts)):
-            if i != self._own:
-                part = parts[i].contiguous() if parts else self._buffer[:0]
-                message = header + ctypes.string_at(part.data_ptr(), part.nbytes)
-                outbound += message
-                sent[i] = len(message)
-        tensors = self._small_inbox, torch.frombuffer(outbound, dtype=torch.uint8)
-        self._link.run(lambda: self._link.backend.alltoall_base(*tensors, self._small_room, sent))
-        return self._small_messages
+        return states == {_DATA_IS_HERE}
 
     def _send_in_bulk(
         self, parts: Sequence[torch.Tensor], room: Sequence[int]
@@ -236,7 +236,7 @@ class Leader:
         places = self._inbox(sum(lengths)).split_with_sizes(lengths)
         received = [place[:nbytes] for place, nbytes in zip(places, room, strict=True)]
         sent = [part if i == self._own else part.contiguous() for i, part in enumerate(parts)]
-        self._link.exchange(sent, received)
+        self._gloo.exchange(sent, received)
         return received
 
     def _inbox(self, nbytes: int) -> torch.Tensor:
@@ -253,6 +253,11 @@ def _partial_dtype(dtype: torch.dtype, op: Op, host: Sequence[int]) -> torch.dty
 
 def _aligned(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _to_bytes(x: torch.Tensor) -> bytes:
+    x = x.contiguous()
+    return ctypes.string_at(x.data_ptr(), x.nbytes)
 
 
 def _typed(raw: torch.Tensor, like: _Expected) -> torch.Tensor:

@@ -55,7 +55,7 @@ def _lacks_nccl() -> str | None:
 _SHM = Traits(
     "shared memory", "shm:create", ("cpu",), one_host=True, native=True, connects_early=True
 )
-_TWO_LEVEL = Traits("shared memory and gloo", "two_level:create", ("cpu",), connects_early=True)
+_TWO_LEVEL = Traits("shared memory and TCP", "two_level:create", ("cpu",), connects_early=True)
 _NCCL = Traits(
     "NCCL",
     "nccl:create",

@@ -1,4 +1,4 @@
-"""Shared memory within each host, and gloo between hosts.
+"""Shared memory within each host, and TCP between hosts.
 
 A call goes in rounds, through two areas that a host's ranks share:
 
@@ -12,6 +12,7 @@ A call goes in rounds, through two areas that a host's ranks share:
 import ctypes
 import functools
 import itertools
+import math
 import mmap
 import os
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from jtcoll._control.channel import Channel
 from jtcoll._core.call import JOINS, REDUCES, SPLITS, UNIFORM, Call, Collective
 from jtcoll._core.deadline import Deadline
 from jtcoll._core.native import cpu
-from jtcoll._engines import gloo_link
+from jtcoll._engines import gloo_link, socket_link
 from jtcoll._engines.interface import Engine, Tensors
 from jtcoll._engines.leaders import SMALL_BYTES, HostsDisagree, Leader
 from jtcoll._engines.messages import Messages
@@ -38,20 +39,20 @@ _LEADER_WAITS, _LEADER_SECONDS_TO_REPORT = 3, 5.0
 
 
 class _Contiguous:
-    """Stands in for the Stream of one small contiguous tensor, and makes no views."""
+    """Stands in for the Stream of one contiguous tensor that fits a round. It makes no views."""
 
     def __init__(self, x: torch.Tensor, out: torch.Tensor) -> None:
         self._x, self._out = x, out
 
     def pack(self, begin: int, end: int, rows: torch.Tensor) -> None:
-        ctypes.memmove(rows.data_ptr(), self._x.data_ptr() + begin, end - begin)
+        ctypes.memmove(rows.data_ptr(), self._x.data_ptr(), self._x.nbytes)
 
     def unpack(self, begin: int, end: int, rows: torch.Tensor) -> None:
-        ctypes.memmove(self._out.data_ptr() + begin, rows.data_ptr(), end - begin)
+        ctypes.memmove(self._out.data_ptr(), rows.data_ptr(), self._out.nbytes)
 
 
 class _Areas(NamedTuple):
-    given: torch.Tensor  # This and the next have the shape (ranks, blocks, elements).
+    given: torch.Tensor  # This and the next have the shapes that the leader takes.
     taken: torch.Tensor
     own_given: torch.Tensor  # This and the next have the shape (blocks, bytes).
     own_taken: torch.Tensor
@@ -77,8 +78,7 @@ class TwoLevelEngine(Engine):
         cut = functools.partial(_cut, given, taken, self._size, self._here, self._place)
         self._areas = functools.lru_cache(maxsize=64)(cut)
         self._hosts_disagree = verdict.numpy()
-        self._link = gloo_link.connect(channel, [host[0] for host in self._hosts])
-        self._leader = Leader(self._link, self._hosts, self._rank) if self._link else None
+        self._leader = _connect_leaders(channel)
 
     def run(self, call: Call, inputs: Tensors, outputs: Tensors, deadline: Deadline | None) -> str:
         name = call.collective.name.lower()
@@ -94,22 +94,26 @@ class TwoLevelEngine(Engine):
         return "two-level"
 
     def close(self) -> None:
-        if self._link is not None:
-            self._link.close()
+        if self._leader is not None:
+            self._leader.close()
 
     def _plan(self, call: Call, inputs: Tensors, outputs: Tensors) -> Iterator[_Round]:
+        if not inputs:
+            return
         collective, rows = call.collective, self._most_here
         if collective in SPLITS:
             rows *= self._size
         elif collective in JOINS:
             rows *= len(self._hosts)
-        elif needs_no_leaves(call, inputs, outputs) and 0 < inputs[0].nbytes <= SMALL_BYTES:
+        most = AREA_BYTES // rows
+        if needs_no_leaves(call, inputs, outputs):
             x = inputs[0]
-            areas = self._areas(
-                collective, x.dtype if collective in REDUCES else torch.uint8, x.nbytes
-            )
-            yield _Round(_Contiguous(x, outputs[0]), areas, 0, x.nbytes)
-            return
+            width = x.nbytes // self._size if collective in SPLITS else x.nbytes
+            if 0 < width <= min(SMALL_BYTES, most):
+                dtype = x.dtype if collective in REDUCES else torch.uint8
+                areas = self._areas(collective, dtype, width)
+                yield _Round(_Contiguous(x, outputs[0]), areas, 0, width)
+                return
         leaves = protect_sources(make_leaves(call, inputs, outputs, self._size), self._rank)
         by_dtype = {torch.uint8: leaves}
         if collective in REDUCES:
@@ -117,7 +121,7 @@ class TwoLevelEngine(Engine):
             by_dtype = {dtype: [leaf for leaf in leaves if leaf.dtype is dtype] for dtype in dtypes}
         for dtype, its_leaves in by_dtype.items():
             stream = Stream(its_leaves)
-            for begin, end in stream.ranges(AREA_BYTES // rows):
+            for begin, end in stream.ranges(most):
                 areas = self._areas(collective, dtype, stream.round_up(end - begin))
                 yield _Round(stream, areas, begin, end)
 
@@ -166,13 +170,27 @@ def _cut(
 ) -> _Areas:
     """Shapes both areas for blocks of `width` bytes. This rank is at `place` of those `here`."""
 
-    def shaped(area: torch.Tensor, ranks: int, has_blocks: bool) -> torch.Tensor:
-        blocks = size if has_blocks else 1
-        return area[: ranks * blocks * width].view(ranks, blocks, width)
+    def shaped(area: torch.Tensor, has_ranks: bool, has_blocks: bool) -> tuple[torch.Tensor, ...]:
+        shape = [*[here] * has_ranks, *[size] * has_blocks, width]
+        whole = area[: math.prod(shape)].view(shape)
+        return whole.view(dtype), (whole[place] if has_ranks else whole).view(-1, width)
 
-    given = shaped(given, here, collective in SPLITS)
-    taken = shaped(taken, 1 if collective in UNIFORM else here, collective in JOINS)
-    return _Areas(given.view(dtype), taken.view(dtype), given[place], taken[place % len(taken)])
+    given, own_given = shaped(given, True, collective in SPLITS)
+    taken, own_taken = shaped(taken, collective not in UNIFORM, collective in JOINS)
+    return _Areas(given, taken, own_given, own_taken)
+
+
+def _connect_leaders(channel: Channel) -> Leader | None:
+    """Returns None on a rank that is not the lowest of its host."""
+    ranks = [host[0] for host in channel.hosts]
+    gloo = gloo_link.connect(channel, ranks)
+    try:
+        sockets = socket_link.connect(channel, ranks)
+    except BaseException:
+        if gloo is not None:
+            gloo.close()
+        raise
+    return Leader(sockets, gloo, channel.hosts, channel.rank) if sockets and gloo else None
 
 
 def _share(channel: Channel, nbytes: int) -> torch.Tensor:

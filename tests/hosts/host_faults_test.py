@@ -11,8 +11,8 @@ from tests.faults.jobs import raised_by
 from tests.hosts.host_jobs import HostJob
 
 
-def _streams(group, parent):
-    x = torch.ones(1 << 22)
+def _streams(group, parent, count):
+    x = torch.ones(count)
     parent.send("streaming")
     while (error := raised_by(jtcoll.all_reduce, x, "max", out=x)) is None:
         pass
@@ -42,8 +42,14 @@ class HostFaults:
         return HostJob(self, function, places, *args, backend=self.backend, **options)
 
     def test_host_cut_off_in_mid_collective(self):
+        self.check_cut_off(1 << 22)
+
+    def test_host_cut_off_among_small_calls(self):
+        self.check_cut_off(2)
+
+    def check_cut_off(self, count):
         places = (0, 1, 2, 1, 0)
-        job = self.start_on(places, _streams, timeout=3)
+        job = self.start_on(places, _streams, count, timeout=3)
         job.results()
         job.cluster.cut_off(1)
         for host, (first, second) in zip(places, job.results(), strict=True):
@@ -53,7 +59,13 @@ class HostFaults:
             self.assertEqual(str(second), str(first))
 
     def test_whole_host_dies(self):
-        job = self.start_on((0, 1, 0, 1), _streams)
+        self.check_death_of_a_host(1 << 22)
+
+    def test_whole_host_dies_among_small_calls(self):
+        self.check_death_of_a_host(2)
+
+    def check_death_of_a_host(self, count):
+        job = self.start_on((0, 1, 0, 1), _streams, count)
         job.results()
         for rank in (1, 3):
             job.signal(rank, signal.SIGKILL)

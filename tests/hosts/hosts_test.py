@@ -1,12 +1,16 @@
 """What is particular to several hosts: placement, traffic, addresses and slow links."""
 
+import contextlib
 import os
+from unittest import mock
 
 import torch
 from absl.testing import absltest
 
 import jtcoll
 from jtcoll import testing
+from jtcoll._control import cgroups, network
+from jtcoll._engines import gloo_link, leaders
 from tests.conformance import cases, reference
 from tests.faults.jobs import raised_by
 from tests.hosts import cluster
@@ -54,12 +58,47 @@ def _reduces_with_one_rank_a_host(group, parent):
     return wrong
 
 
-def _sends_and_leaves(group, parent):
+def _sends_and_leaves(group, parent, count):
     parent.send("ready")
     parent.recv()
-    x = jtcoll.broadcast(torch.full((1 << 18,), group.rank + 7))
+    for value in range(7 + group.rank, 7 + group.rank + (1 << 18) // count):
+        x = jtcoll.broadcast(torch.full((count,), value))
     group.close()
     return x.unique().tolist()
+
+
+def _makes_small_calls(group, parent):
+    x = torch.ones(group.size, 2)
+    with mock.patch.object(gloo_link.GlooLink, "run") as through_gloo:
+        for collective in cases.COLLECTIVES:
+            getattr(jtcoll, collective)(x, **cases.plain_arguments(collective, group.size))
+        jtcoll.all_reduce({"loss": x, "step": torch.ones(1, dtype=torch.float16)}, "mean")
+        jtcoll.barrier()
+        small = through_gloo.call_count
+        jtcoll.all_gather(torch.ones(1 << 16))
+    return small, through_gloo.call_count
+
+
+def _gathers_through_small_buffers(group, parent):
+    parent.send("ready")
+    parent.recv()
+    with contextlib.closing(group.split(0)) as narrow:
+        wrong = []
+        for count in range(1, leaders.SMALL_BYTES // 4, 397):
+            rows = torch.arange(narrow.size * count, dtype=torch.int32).view(narrow.size, -1)
+            if not jtcoll.all_gather(rows[narrow.rank], group=narrow).equal(rows.view(-1)):
+                wrong.append(count)
+    return wrong
+
+
+def _is_crowded(group, parent, on_one_machine):
+    machine = network.boot_id() if on_one_machine else str(group.rank)
+    with (
+        mock.patch.object(os, "sched_getaffinity", return_value={0}),
+        mock.patch.object(cgroups, "cpu_quotas", return_value=[]),
+        mock.patch.object(network, "boot_id", return_value=machine),
+    ):
+        return group.split(0)._channel.communicator.crowded
 
 
 def _regroups(group, parent):
@@ -118,13 +157,32 @@ class HostsTest(absltest.TestCase):
         )
 
     def test_leaving_loses_nothing_that_a_slow_link_still_holds(self):
-        for backend in ("jtcoll", "gloo"):
-            job = HostJob(self, _sends_and_leaves, (0, 1), backend=backend)
+        for backend, count in (("jtcoll", 1 << 18), ("jtcoll", 1 << 12), ("gloo", 1 << 18)):
+            job = HostJob(self, _sends_and_leaves, (0, 1), count, backend=backend)
             job.results()
             job.cluster.limit_rate("20mbit")
             for rank in range(2):
                 job.send(rank)
-            self.assertEqual(job.results(), [[7], [7]])
+            self.assertEqual(job.results(), [[6 + (1 << 18) // count]] * 2)
+
+    def test_only_large_calls_go_through_gloo(self):
+        results = HostJob(self, _makes_small_calls, (0, 1, 0, 2)).results()
+        self.assertEqual(results, [(0, 1), (0, 1), (0, 0), (0, 1)])
+
+    def test_small_calls_that_outgrow_the_sockets_buffers(self):
+        job = HostJob(self, _gathers_through_small_buffers, (0, 1, 2))
+        job.results()
+        for host in range(3):
+            for kind in "rw":
+                job.cluster.shell(host, f"echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_{kind}mem")
+        for rank in range(3):
+            job.send(rank)
+        self.assertEqual(job.results(), [[]] * 3)
+
+    def test_hosts_that_share_a_machines_cpus_do_not_spin(self):
+        for on_one_machine in (True, False):
+            job = HostJob(self, _is_crowded, (0, 1), on_one_machine)
+            self.assertEqual(job.results(), [on_one_machine] * 2)
 
     def test_a_choice_of_interfaces_is_the_users(self):
         for environment in ({}, {"GLOO_SOCKET_IFNAME": "eth0"}):
