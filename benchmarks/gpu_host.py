@@ -9,12 +9,14 @@ driver or to JAX's plugin goes, through ctypes as ever, to a C function that ret
 
 import contextlib
 import ctypes
+import functools
 import time
 import types
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import jaxlib._jax
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -23,10 +25,11 @@ from torch.testing._internal.distributed import fake_pg
 
 import jtcoll
 from jtcoll import mosaic
-from jtcoll._compat import mosaic_plugin, mosaic_torch
+from jtcoll._compat import dlpack, mosaic_plugin, mosaic_torch
 from jtcoll._control import cuda_memory
 from jtcoll._engines import mosaic as mosaic_engine
 from jtcoll._engines import nccl, registry
+from jtcoll._interop import cuda, local
 from jtcoll.mosaic import _kernel, _tracing
 from jtcoll.mosaic._cuda import driver, launcher, status
 
@@ -157,8 +160,65 @@ def by_torch_kernel():
         compare("A launch", {"torch_kernel": lambda: kernel(x), "x + 1": lambda: x + 1})
 
 
+class IdleStream:
+    cuda_stream = 0
+
+    def __init__(self, *_, **__):
+        pass
+
+    def wait_stream(self, _):
+        pass
+
+    def record_event(self):
+        return types.SimpleNamespace(query=lambda: True)
+
+
+def sharing():
+    """CPU memory takes the routes of CUDA's, with Torch's own Python around streams that idle.
+
+    JAX's from_dlpack takes its CPU route, which leaves out the streams.
+    """
+    tensor, array, device = torch.ones(128), jnp.ones(128), jax.devices("cpu")[0]
+    gpu = mock.Mock(spec=[], local_hardware_id=0, get_stream_for_external_ready_events=int)
+    to_array, to_capsule = dlpack._capsule_to_array, jaxlib._jax.buffer_to_dlpack_managed_tensor
+    by_cuda = types.SimpleNamespace(
+        array_view=lambda tensor, _: cuda.array_view(tensor, cuda.jax_device(0)),
+        tensor_view=lambda array: cuda.tensor_view(array, gpu),
+        hold_memory=lambda *_: None,
+    )
+
+    def export(array, stream):
+        return to_capsule(array, None)
+
+    patches = [
+        (local, {"dlpack": by_cuda, "cpu": types.SimpleNamespace(is_read_only=callable)}),
+        (jax, {"local_devices": lambda *_, **__: [gpu]}),
+        (jaxlib._jax, {"buffer_to_dlpack_managed_tensor": export}),
+        (type(array), {"__dlpack_device__": lambda _: (2, 0)}),  # 2 is CUDA.
+        (dlpack, {"_array_to_capsule": export}),
+        (dlpack, {"_capsule_to_array": lambda capsule, *_: to_array(capsule, device, None, False)}),
+        (cuda, {"_record_jax_event": lambda _, real=cuda._record_jax_event: real(device)}),
+        (torch.cuda, {"Stream": IdleStream, "ExternalStream": IdleStream, "_initialized": True}),
+        (torch.cuda, {"_exchange_device": int, "_maybe_exchange_device": int}),
+        (torch.cuda, {"_is_compiled": lambda: True}),
+        (torch._C, {"_cuda_getDevice": int, "_cuda_getCurrentStream": lambda _: (0, 0, 1)}),
+        (torch._C, {"_cuda_getDeviceCount": lambda: 1}),
+    ]
+    with contextlib.ExitStack() as stack:
+        for target, values in patches:
+            stack.enter_context(mock.patch.multiple(target, create=True, **values))
+        for name, theirs, x in (
+            ("to_torch", torch.from_dlpack, array),
+            ("to_jax", jax.dlpack.from_dlpack, tensor),
+        ):
+            calls = {"jtcoll": getattr(jtcoll, name), "from_dlpack": theirs}
+            compare(name, {who: functools.partial(call, x) for who, call in calls.items()})
+        time.sleep(0.1)  # The thread that releases shared memory needs the stand-ins too.
+
+
 if __name__ == "__main__":
     by_nccl()
     with idle_launches():
         by_mosaic()
         by_torch_kernel()
+    sharing()

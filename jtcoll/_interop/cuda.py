@@ -5,13 +5,15 @@ And the memory must not be freed before that work ends, which its allocator cann
 it knows only the streams of its own framework.
 """
 
+import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 import torch
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from jtcoll._compat import dlpack
 from jtcoll._interop import release
@@ -20,6 +22,7 @@ from jtcoll._interop import release
 ALIGNMENT = 16
 # DLPack's name for CUDA's legacy default stream, which is 0 to Torch.
 _LEGACY_STREAM = 1
+_NOTHING = nullcontext()
 _trivial = jax.jit(lambda x: x + 1)
 
 
@@ -44,11 +47,10 @@ def jax_device(index: int) -> Any:
 
 def array_view(tensor: torch.Tensor, device: Any) -> jax.Array:
     """Views a tensor that only JAX will hold, after the work on Torch's current stream."""
-    handle = device.get_stream_for_external_ready_events()
-    ready = torch.cuda.ExternalStream(handle, device=tensor.device)
-    ready.wait_stream(torch.cuda.current_stream(tensor.device))
-    release.keep_until_done(tensor, tensor.data, _record_jax_event, device)
-    with _keeping_current_device():
+    handle, index = device.get_stream_for_external_ready_events(), device.local_hardware_id
+    _jax_stream(handle, index).wait_stream(torch.cuda.current_stream(index))
+    release.keep_until_done(tensor, tensor.untyped_storage(), _record_jax_event, device)
+    with _keeping_current_device(index):
         return dlpack.array_view(tensor, device, handle)
 
 
@@ -59,29 +61,36 @@ def tensor_view(array: jax.Array, device: Any) -> torch.Tensor:
             f"The array is in {array.sharding.memory_kind} memory, which Torch cannot view. Pass "
             'jax.device_put(array, array.sharding.with_memory_kind("device")).'
         )
-    if not torch.cuda.is_available():
+    if not (torch.cuda.is_initialized() or torch.cuda.is_available()):  # The first is quicker.
         raise ValueError(
             f"The array is on {device}, but Torch {torch.__version__} has no usable CUDA. Install "
             "a CUDA build of Torch, or move the array to a CPU device with jax.device_put."
         )
-    stream = torch.cuda.current_stream(device.local_hardware_id)
-    handle = stream.cuda_stream or _LEGACY_STREAM
-    with _keeping_current_device():
-        tensor = dlpack.tensor_view(array, handle)
-        owner = dlpack.tensor_view(array, handle)
+    index = device.local_hardware_id
+    stream = torch.cuda.current_stream(index)
+    with _keeping_current_device(index):
+        owner = dlpack.tensor_view(array, stream.cuda_stream or _LEGACY_STREAM)
+    tensor = from_dlpack(to_dlpack(owner))  # It has a storage of its own, whose end can be seen.
     release.keep_until_done(tensor.untyped_storage(), owner, _record_torch_event, stream)
     return tensor
 
 
-def _keeping_current_device() -> AbstractContextManager[Any]:
+@functools.cache
+def _jax_stream(handle: int, index: int) -> Any:
+    """JAX takes turns among a few streams of each GPU."""
+    return torch.cuda.ExternalStream(handle, device=index)
+
+
+def _keeping_current_device(index: int) -> AbstractContextManager[Any]:
     """XLA makes its GPU's context current and leaves it so, which changes Torch's device too."""
-    return torch.cuda.device(torch.cuda.current_device())
+    current = torch.cuda.current_device()
+    return _NOTHING if current == index else torch.cuda.device(current)
 
 
 def _record_jax_event(device: Any) -> Callable[[], bool]:
     # JAX does not expose its stream, but runs a device's computations in order. So a trivial one
     # serves as an event.
-    with _keeping_current_device():
+    with _keeping_current_device(device.local_hardware_id):
         return _trivial(jax.device_put(np.int32(0), device)).is_ready  # type: ignore[no-any-return]
 
 

@@ -11,7 +11,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 # Records an event on a stream, and returns a function that says whether the event has happened.
 RecordEvent = Callable[[Any], Callable[[], bool]]
@@ -22,7 +22,10 @@ _POLL_SECONDS = 0.001
 _PAUSE_SECONDS = 0.005
 
 
-class _Loan(NamedTuple):
+class _Loan(weakref.ref[object]):
+    """Refers to what was borrowed. It costs a third of what weakref.finalize does."""
+
+    __slots__ = ("owner", "record_event", "stream")
     owner: object
     record_event: RecordEvent
     stream: Hashable
@@ -32,15 +35,17 @@ def keep_until_done(
     borrowed: object, owner: object, record_event: RecordEvent, stream: Hashable
 ) -> None:
     """Holds `owner` until `borrowed` is dropped and the work then queued on `stream` has run."""
-    weakref.finalize(
-        borrowed, _releaser().returned.put, _Loan(owner, record_event, stream)
-    ).atexit = False
+    releaser = _releaser()
+    loan = _Loan(borrowed, releaser.returned.put)
+    loan.owner, loan.record_event, loan.stream = owner, record_event, stream
+    releaser.loans[id(loan)] = loan
 
 
 class _Releaser:
     """A thread that does the waiting, so that dropping a tensor never stalls its caller."""
 
     def __init__(self) -> None:
+        self.loans: dict[int, _Loan] = {}  # A weak reference calls back only while it lives.
         # A finaliser may interrupt any code, and only this queue's `put` is safe there.
         self.returned: queue.SimpleQueue[_Loan | None] = queue.SimpleQueue()
         self._stopping = threading.Event()
@@ -62,6 +67,8 @@ class _Releaser:
     def _release_next_batch(self) -> None:
         loans = [self.returned.get()]
         loans += [self.returned.get() for _ in range(self.returned.qsize())]
+        for loan in loans:
+            self.loans.pop(id(loan), None)
         try:
             streams = {(loan.record_event, loan.stream) for loan in loans if loan is not None}
             for reached in [record_event(stream) for record_event, stream in streams]:

@@ -107,6 +107,19 @@ class OneGpuTest(parameterized.TestCase):
         others = [torch.zeros(SIZE, device="cuda") for _ in range(4)]
         self.assertEqual((float(result.min()), others[0].max().item()), (1, 0))
 
+    def test_a_tensor_outlives_its_deleted_array(self):
+        array = jnp.ones(SIZE)
+        tensor = to_torch(array)
+        array.delete()
+        jax.block_until_ready([jnp.zeros(SIZE) for _ in range(8)])
+        self.assertEqual(tensor.min().item(), 1)
+
+    def test_sharing_on_another_gpu_leaves_torchs_current_one(self):
+        if min(torch.cuda.device_count(), jax.local_device_count()) < 2:
+            self.skipTest("This test needs two GPUs.")
+        back = to_torch(to_jax(torch.ones(4, device="cuda:1")))
+        self.assertEqual((back.device.index, torch.cuda.current_device()), (1, 0))
+
     def test_a_copy_does_not_see_later_writes(self):
         tensor = torch.ones(SIZE, device="cuda")
         stall_torch()

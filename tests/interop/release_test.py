@@ -1,7 +1,9 @@
 """The late release of borrowed GPU memory, with CPU memory and a stream that the test controls."""
 
 import threading
+import types
 import weakref
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +17,17 @@ PATIENCE = 30
 
 
 class Stream:
+    cuda_stream = 8
+
     def __init__(self):
         self.marked, self.caught_up = threading.Event(), threading.Event()
 
     def mark(self):
         self.marked.set()
         return self.caught_up.is_set
+
+    def record_event(self):
+        return types.SimpleNamespace(query=self.mark())
 
 
 def lend(borrowed, mark, stream):
@@ -61,8 +68,36 @@ class ReleaseTest(absltest.TestCase):
         with self.assertLogs("jtcoll") as logs:
             self.assertTrue(lend(torch.ones(1), fail, None).wait(PATIENCE))
         self.assertIn("the device is lost", logs.output[0])
-        released = lend(torch.ones(1), cuda._record_jax_event, jax.devices("cpu")[0])
-        self.assertTrue(released.wait(PATIENCE))
+        device = jax.devices("cpu")[0]
+        with (
+            mock.patch.object(torch.cuda, "current_device", return_value=device.local_hardware_id),
+            self.assertNoLogs("jtcoll"),
+        ):
+            self.assertTrue(lend(torch.ones(1), cuda._record_jax_event, device).wait(PATIENCE))
+
+    def test_to_torchs_cuda_route_holds_the_array_and_restores_another_current_gpu(self):
+        for current in (0, 1):
+            stream, released, array = Stream(), threading.Event(), jnp.arange(4.0)
+
+            def view(array, handle, real=dlpack.tensor_view, released=released):
+                self.assertEqual(handle, Stream.cuda_stream)
+                owner = real(array)
+                weakref.finalize(owner.untyped_storage(), released.set)
+                return owner
+
+            with (
+                mock.patch.object(dlpack, "tensor_view", view),
+                mock.patch.object(torch.cuda, "is_available", return_value=True),
+                mock.patch.object(torch.cuda, "current_device", return_value=current),
+                mock.patch.object(torch.cuda, "current_stream", return_value=stream),
+                mock.patch.object(torch.cuda, "device") as guard,
+            ):
+                users = [cuda.tensor_view(array, array.device)[1:]]
+            self.assertEqual(guard.call_args_list, [mock.call(1)] * current)
+            self.assertEqual(users[0].data_ptr(), array.unsafe_buffer_pointer() + 4)
+            array.delete()
+            self.assertEqual(users[0].tolist(), [1, 2, 3])
+            self.check_held_until_caught_up(users, stream, released)
 
 
 if __name__ == "__main__":
