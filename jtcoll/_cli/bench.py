@@ -20,6 +20,7 @@ from jtcoll._core.native import cpu
 
 _FORMAT_VERSION = 1
 _DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64", "uint8")
+_MOST_WIDTH = 1 << 16  # A square of these in 16 bits is 8 GiB.
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 
 
@@ -27,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names = [collective.name.lower() for collective in Collective]
     add("-n", "--nproc-per-node", type=int, default=2, metavar="N", help="ranks (default: 2)")
-    add("--collective", nargs="+", choices=names, metavar="NAME",
-        help=f"any of {', '.join(names)} (default: all_reduce; --tune takes four)")  # fmt: skip
+    add("--collective", nargs="+", choices=names + bench_cases.FUSED, metavar="NAME",
+        help=f"any of {', '.join(names)} (default: all_reduce). --tune takes four of those, "
+        f"and {', '.join(bench_cases.FUSED)} (default: all seven)")  # fmt: skip
     add("--sizes", nargs="+", type=_size, default=[8 * 4**i for i in range(12)] + [64 << 20],
         metavar="BYTES", help="such as 8 16K 4M (default: 8 B to 64 MiB)")  # fmt: skip
     add("--dtype", choices=_DTYPES, default="float32")
@@ -37,6 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--symmetric", action="store_true", help="use tensors from symmetric_empty")
     add("--tune", action="store_true",
         help=f"time the Mosaic kernels, and print the best {kernel_rules.VARIABLE}")  # fmt: skip
+    add("--width", type=_width, default=4096,
+        help="with --tune, the features of a fused call's layer (default: 4096)")  # fmt: skip
     add("--seconds", type=_seconds, default=0.2, help="about how long to time each size")
     add("--json", type=Path, metavar="FILE", help="also write the results there")
 
@@ -49,6 +53,8 @@ def run(args: argparse.Namespace) -> int:
     if args.tune:
         return _tune(args)
     args.collective = args.collective or ["all_reduce"]
+    if fused := [name for name in args.collective if name in bench_cases.FUSED]:
+        return _refuse(f"{fused[0]} is timed only beside its separate calls. Add --tune.")
     try:
         rows = _launch.spawn(
             _sweep, (args,), nproc_per_node=args.nproc_per_node, backend=args.backend
@@ -101,7 +107,9 @@ def _tune(args: argparse.Namespace) -> int:
         print("These are the interpreter's times. To tune for GPUs, pass --device cuda.")
     print(f"{'kernel':<25}{'input':>11}{'time µs':>12}")
     rules, right = [], True
-    for times in measured.values():
+    for name, times in measured.items():
+        if not times:
+            print(f"{name} has no kernel for any of these --sizes at --width {args.width}.")
         for nbytes, by_kernel in sorted(times.items()):
             for kernel, seconds in by_kernel.items():
                 shown = f"{seconds * 1e6:.2f}" if seconds < math.inf else "WRONG"
@@ -141,6 +149,12 @@ def _size(text: str) -> int:
     if match is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 8, 16K or 4M")
     return int(match[1]) * _UNITS[match[2]]
+
+
+def _width(text: str) -> int:
+    if not 0 < int(text) <= _MOST_WIDTH:
+        raise argparse.ArgumentTypeError(f"{text!r} is not above 0 and at most {_MOST_WIDTH}")
+    return int(text)
 
 
 def _seconds(text: str) -> float:

@@ -1,4 +1,4 @@
-"""One collective at one size: its tensors, its call, and the check of its result."""
+"""One call at one size: its tensors, its call, and the check of its result."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,8 +6,14 @@ from collections.abc import Callable, Sequence
 import torch
 
 from jtcoll import _group, _ops
+from jtcoll._core.call import Fused
 from jtcoll._testing import reference
 
+FUSED = [each.value for each in Fused]
+
+_EPS = 1e-6  # The default of all_reduce_rms_norm.
+_HALVES = (torch.float16, torch.bfloat16)
+_MATMUL_ROWS = 64  # The kernels take a multiple of this for each rank.
 # Inputs cycle through this many small integers, so that a float sum is exact or rounds only once.
 _PERIOD = 5
 
@@ -89,6 +95,40 @@ class Case:
         cycle = torch.arange(_PERIOD, dtype=torch.int16, device=self._device)
         values = cycle.repeat((len(self.x) + self._size) // _PERIOD + 1)
         return [values[rank : rank + len(self.x)] for rank in range(self._size)]
+
+
+class FusedCase:
+    """A layer of `width` features, whose weights are square, on as many rows as fit in `nbytes`.
+
+    It uses bfloat16 if the kernel does not take `dtype`.
+    """
+
+    def __init__(
+        self, fused: Fused, nbytes: int, width: int, dtype: torch.dtype, device: str
+    ) -> None:
+        world, is_norm = _group.world(), fused is Fused.ALL_REDUCE_RMS_NORM
+        if not (dtype in _HALVES or (is_norm and dtype is torch.float32)):
+            dtype = torch.bfloat16
+        step = 1 if is_norm else _MATMUL_ROWS
+        step *= world.size if fused is Fused.MATMUL_REDUCE_SCATTER else 1
+        rows = nbytes // (width * dtype.itemsize) // step * step
+        shapes = [(rows, width), *([(rows, width), (width,)] if is_norm else [(width, width)])]
+        generator = torch.Generator(device).manual_seed(world.rank)
+        # With values of -1, 0 and 1, sums in different orders agree.
+        self._operands = [
+            torch.randint(-1, 2, shape, generator=generator, dtype=dtype, device=device)
+            for shape in (shapes if rows else ())
+        ]
+        self._fused, self.nbytes = fused, rows * width * dtype.itemsize
+
+    def has_kernel(self, group: _group.Group) -> bool:
+        """Whether the call runs as one kernel. Every rank must ask."""
+        if not self._operands:
+            return False
+        return group._executor.run_fused(self._fused, self._operands, _EPS) is not None
+
+    def call_on(self, group: _group.Group) -> Callable[[], object]:
+        return functools.partial(getattr(_ops, self._fused.value), *self._operands, group=group)
 
 
 def _add(inputs: Sequence[torch.Tensor], op: str) -> torch.Tensor:

@@ -56,6 +56,15 @@ class RulesTest(parameterized.TestCase):
             ["in_place@4:4097-1M", "packets@4:0-1K", "one_shot@4:1025-4K", "two_shot@4:4097-1M"],
         )
 
+    def test_tuning_turns_a_fused_kernel_on_only_where_it_is_right_and_faster(self):
+        rows = {1024: (1, 2), 2048: (3, 2), 4096: (1, 2), 8192: (math.inf, 2)}
+        names = "all_gather_matmul", tune.SEPARATE
+        times = {size: dict(zip(names, row, strict=True)) for size, row in rows.items()}
+        self.assertEqual(
+            [*map(str, tune.rules(times, 8))],
+            ["all_gather_matmul@8:0-1K", "all_gather_matmul@8:2049-4K"],
+        )
+
 
 if __name__ == "__main__":
     absltest.main()

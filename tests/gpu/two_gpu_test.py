@@ -80,6 +80,13 @@ class BenchTest(absltest.TestCase):
         output = subprocess.check_output(command, text=True, timeout=hardware.TEST_SECONDS)
         self.assertIn("export JTCOLL_MOSAIC_KERNELS=all_reduce_", output)
 
+    def test_tuning_finds_the_fused_kernels_right(self):
+        names = ["all_gather_matmul", "matmul_reduce_scatter", "all_reduce_rms_norm"]
+        options = "-n 2 --device cuda --tune --sizes 4M --collective"
+        command = [sys.executable, "-m", "jtcoll", "bench", *options.split(), *names]
+        output = subprocess.check_output(command, text=True, timeout=hardware.TEST_SECONDS)
+        self.assertEqual(output.count("separate calls"), len(names), output)
+
 
 if __name__ == "__main__":
     testing.main()

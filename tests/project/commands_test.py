@@ -18,6 +18,8 @@ from jtcoll import _cli, testing
 from jtcoll._cli import bench_cases
 from jtcoll._core import kernel_rules
 
+FUSED = ["all_gather_matmul", "matmul_reduce_scatter", "all_reduce_rms_norm"]
+
 ROOT = pathlib.Path(__file__).resolve().parents[2]
 COLLECTIVES = ["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "permute"]
 
@@ -67,6 +69,27 @@ class CommandsTest(absltest.TestCase):
         rules = kernel_rules.parse(last.removeprefix("export JTCOLL_MOSAIC_KERNELS="), kernels)
         self.assertEqual((rules[-1].ranks, rules[-1].most_bytes), (2, 2048))
 
+    def tune_fused(self, *options):
+        arguments = ["bench", "--tune", "--seconds", "0.001", *options, "--collective", *FUSED]
+        with contextlib.redirect_stdout(io.StringIO()) as table:
+            self.assertEqual(_cli.main(arguments), 0)
+        return table.getvalue().splitlines()[3:]
+
+    def test_bench_tunes_the_fused_calls_at_the_sizes_that_their_kernels_fit(self):
+        *rows, last = self.tune_fused("--width", "128", "--sizes", "8", "32K")
+        self.assertEqual([row[:25].strip() for row in rows[::2]], FUSED)
+        self.assertEqual({row[:25].strip() for row in rows[1::2]}, {"separate calls"})
+        self.assertEqual({row[25:36].strip() for row in rows}, {"32 KiB"})
+        times = [float(row.split()[-1]) for row in rows]
+        faster = [name for i, name in enumerate(FUSED) if times[2 * i] < times[2 * i + 1]]
+        rules = kernel_rules.parse(last.removeprefix("export JTCOLL_MOSAIC_KERNELS="), FUSED)
+        self.assertEqual(rules, [kernel_rules.Rule(name, 2, 0, 32 << 10) for name in faster])
+
+    def test_bench_never_times_the_separate_calls_as_a_kernel(self):
+        *rows, last = self.tune_fused("--width", "8200", "--sizes", "40K")
+        self.assertEqual([row.partition(" has no kernel for")[0] for row in rows], FUSED)
+        self.assertEqual(last, "export JTCOLL_MOSAIC_KERNELS=")
+
     def test_bench_refuses_bad_arguments(self):
         for options, message in (
             ("-n 0", "at least 1"),
@@ -74,6 +97,7 @@ class CommandsTest(absltest.TestCase):
             ("--tune -n 1", "takes 2 to 8 ranks"),
             ("--tune --backend gloo", "Leave out --backend"),
             ("--tune --collective permute", "Only these have kernels"),
+            ("--collective all_gather_matmul", "Add --tune"),
             ("--json /no/such/folder/results.json", "Cannot write"),
         ):
             with contextlib.redirect_stderr(io.StringIO()) as errors:
