@@ -62,8 +62,7 @@ def rms_norm(team: Team, tensors: Tensors, eps: float) -> list[torch.Tensor]:
     x, residual, weight = (each.contiguous() for each in tensors)
     results, width = [torch.empty_like(x), torch.empty_like(x)], x.shape[-1]
     operands: list[torch.Tensor | int] = [x, residual, weight, *results, x.numel() // width]
-    options = x.dtype, _row_tiles(x), eps
-    team.run(all_reduce_rms_norm.build, operands, width, *options, signature=signature)
+    team.run(all_reduce_rms_norm.build, operands, width, x.dtype, eps, signature=signature)
     return results
 
 

@@ -146,15 +146,17 @@ class CompiledTest(mock_gpu.TestCase):
         for instruction in ("wgmma.mma_async", "cp.async.bulk.tensor"):
             self.assertIn(instruction, module.ptx)
 
-    def test_the_norm_for_eight_ranks(self):
-        compiled_test.full_size_team(8).load(all_reduce_rms_norm.build, torch.bfloat16, 1, 1e-6)
+    @parameterized.parameters(torch.bfloat16, torch.float16, torch.float32)
+    def test_the_norm_for_eight_ranks(self, dtype):
+        compiled_test.full_size_team(8).load(all_reduce_rms_norm.build, dtype, 1e-6)
         self.assertEqual(self.spilled_bytes(mock_gpu.driver.modules[-1]), 0)
 
-    def test_the_norm_simulated(self):
+    @parameterized.parameters(100, 2100, 4096)  # Part of a tile, more than one, and exactly two.
+    def test_the_norm_simulated(self, width):
         teams, _ = compiled_test.make_teams(2)
         mock_gpu.driver.simulate = True
         torch.manual_seed(0)
-        operands = [[torch.randn(shape) for shape in ((3, 2100), (3, 2100), 2100)] for _ in teams]
+        operands = [[*torch.randn(2, 3, width), torch.randn(width)] for _ in teams]
 
         def run(rank):
             own = [*map(mock_gpu.cuda, operands[rank])]
