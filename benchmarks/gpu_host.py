@@ -92,6 +92,27 @@ def by_nccl():
         )
 
 
+def by_nccl_on_eight_ranks():
+    """The engine calls as rank 0 of eight, where NCCL's own float sum is not exact."""
+    dist.destroy_process_group()
+    dist.init_process_group("fake", rank=0, world_size=8, store=fake_pg.FakeStore())
+
+    def create_engine(channel, messages):
+        with mock.patch.multiple(channel, size=8, exchange=lambda *_: [False]):
+            fake = dist.group.WORLD._get_backend(CPU)
+            return nccl.StreamOrderedEngine(channel, messages, fake, CPU)
+
+    x = torch.zeros(128)
+    with group_with(create_engine) as group:
+        compare(
+            "all_reduce by NCCL on eight ranks",
+            {
+                "exact": lambda: jtcoll.all_reduce(x, out=x, group=group),
+                "exact=False": lambda: jtcoll.all_reduce(x, out=x, group=group, exact=False),
+            },
+        )
+
+
 class IdleGpu(driver.Gpu):
     index, capability, multiprocessors = 0, (9, 0), 132
 
@@ -218,6 +239,7 @@ def sharing():
 
 if __name__ == "__main__":
     by_nccl()
+    by_nccl_on_eight_ranks()
     with idle_launches():
         by_mosaic()
         by_torch_kernel()
