@@ -72,7 +72,7 @@ class Engine:
     def exchange(self, sources: Blocks, targets: Blocks) -> None:
         """Sends `sources[i][r]` to rank r, and writes what rank r sends into `targets[i][r]`.
 
-        Every rank calls it, and they have agreed on the sizes. The targets are contiguous.
+        Every rank calls it, and they have agreed on the sizes. The blocks are contiguous.
         """
         rank = self._channel.rank
         sends, receives = (

@@ -154,6 +154,16 @@ class Transfers:
             self.assertSameBits(gathered["first"], expected[:, 0].double())
             self.assertEqual(received.tolist(), [sizes[r][0] for r in ranks])
 
+    def test_ragged_rows_with_gaps_at_an_odd_address(self):
+        group = jtcoll.world()
+        memory = torch.arange(13, dtype=torch.float64) + 100 * group.rank
+        x = torch.frombuffer(memory.numpy(), dtype=torch.complex128, offset=8)[::2]
+        y, _ = jtcoll.ragged_all_gather(x)
+        expected = [
+            complex(i, i + 1) + 100 * r * (1 + 1j) for r in range(group.size) for i in (1, 5, 9)
+        ]
+        self.assertEqual(y.tolist(), expected)
+
     def test_ragged_call_with_large_parts(self):
         lengths = [140_000 + rank for rank in range(self.size)]
         rows = [torch.arange(sum(lengths), dtype=torch.int32) + rank for rank in range(self.size)]

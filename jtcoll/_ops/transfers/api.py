@@ -161,7 +161,7 @@ def ragged_all_to_all(
     if not (async_op or is_dynamo_compiling()):
         result = cpu.try_ragged_all_to_all(group, x, sizes, capacity)
         if result is not None:
-            return take_over.ragged_all_to_all(group, result) if type(result) is list else result
+            return take_over.ragged_all_to_all(result) if type(result) is list else result
     return dispatch.apply(request.for_rows(Kind.TO_ALL, capacity), x, sizes, group, None, async_op)
 
 

@@ -11,7 +11,7 @@ import torch
 
 from jtcoll._core import table, tensors
 from jtcoll._core.call import Call, Collective
-from jtcoll._core.dtypes import with_known_dtype
+from jtcoll._core.dtypes import aligned, with_known_dtype
 from jtcoll._group import Group
 from jtcoll._ops.operands import default_device
 from jtcoll._ops.transfers.operation import UNKNOWN_ROWS, Kind, Operation, Outcome, Receipt, Role
@@ -65,7 +65,8 @@ def _move_rows(
         landing = [each.new_empty((total, *each.shape[1:])) for each in out]
 
     gathers = operation.kind is Kind.GATHER
-    sources = [[x[: sent[0]]] * group.size if gathers else _cut(x, sent) for x in inputs]
+    used = [aligned(x[: sent[0] if gathers else sum(sent)]).contiguous() for x in inputs]
+    sources = [[x] * group.size if gathers else _cut(x, sent) for x in used]
     group._executor.exchange(sources, [_cut(with_known_dtype(y), received) for y in landing])
 
     if operation.kind is Kind.SUM:

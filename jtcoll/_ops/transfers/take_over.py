@@ -36,12 +36,9 @@ def recv(group: GroupOrAxes, asked: Request, like: Any, out: Any, so_far: list[A
     return result
 
 
-def ragged_all_to_all(group: GroupOrAxes, so_far: list[Any]) -> Any:
-    result, rest = so_far
-    if result is None:
-        ragged.check(Operation(Kind.TO_ALL, ()), rest)
-    AllOf(_adopt(_group.resolve(group), rest)).wait()
-    return result
+def ragged_all_to_all(facts: list[list[int]]) -> None:
+    """Raises the error in the ranks' sizes."""
+    ragged.check(Operation(Kind.TO_ALL, ()), facts)
 
 
 def _adopt(group: Group, handed: list[Any]) -> list[Message]:

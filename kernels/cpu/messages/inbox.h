@@ -13,7 +13,7 @@
 namespace jtcoll {
 
 struct Envelope {
-  enum Kind : uint8_t { kWhole, kOffer, kAccept, kData, kBorrow, kAddress, kReturn };
+  enum Kind : uint8_t { kWhole, kOffer, kAccept, kData };
 
   Kind kind;
   DType dtype;

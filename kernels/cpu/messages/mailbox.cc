@@ -4,15 +4,11 @@
 #include <bitset>
 
 #include "messages/tags.h"
-#include "protocol/peer_memory.h"
 
 namespace jtcoll {
 namespace {
 
 static_assert(sizeof(Inbox) <= Communicator::kMailboxBytes);
-
-// Nothing can interrupt a single copy, and it holds up this rank's other transfers.
-constexpr size_t kSingleCopyUpToBytes = 64 << 20;
 
 std::string describe_contents(const Envelope& envelope) {
   const DTypeInfo& dtype = info(envelope.dtype);
@@ -90,11 +86,9 @@ void Transfer::report() {
   reported_ = true;
 }
 
-bool Transfer::redirect(const Tensor& copy) {
+void Transfer::redirect(const Tensor& copy) {
   const std::lock_guard lock(mailbox_.mutex_);
-  if (stage_ == kLent) return false;
   memory_ = Blocks(copy, 0, 1);
-  return true;
 }
 
 bool Mailbox::send_at_once(const Tensor& tensor, int peer, int64_t tag) {
@@ -205,12 +199,9 @@ Mailbox::Key Mailbox::key_of(const Transfer& transfer) {
     case Transfer::kUnmatched:
       return {kMessage, transfer.peer_, envelope.tag, transfer.id_};
     case Transfer::kOffered:
-    case Transfer::kLent:
       return {kAccept, transfer.peer_, envelope.number, transfer.id_};
     case Transfer::kFilling:
       return {kData, transfer.peer_, envelope.number, transfer.id_};
-    case Transfer::kCopying:
-      return {kTurnToCopy, 0, 0, transfer.id_};
     default:
       return {kRoom, transfer.peer_, 0, transfer.id_};
   }
@@ -269,8 +260,6 @@ bool Mailbox::pump() {
     // Once a rank's inbox is found full, later sends to it must not overtake.
     next = pending_.upper_bound(full ? Key{kRoom, std::get<1>(key), 1, 0} : key);
   }
-  // A copy comes last, so that no peer waits through it for an answer.
-  if (Transfer* const receive = oldest(kTurnToCopy, 0, 0)) moved |= copy_once(*receive);
   return moved;
 }
 
@@ -294,9 +283,8 @@ void Mailbox::take(const Envelope& envelope, const std::byte* data) {
     Transfer* const from_any = oldest(kMessage, kAnySource, envelope.tag);
     if (from_any && (!found || from_any->id_ < found->id_)) found = from_any;
   } else {
-    const bool from_sender =
-        envelope.kind == Envelope::kData || envelope.kind == Envelope::kAddress;
-    found = oldest(from_sender ? kData : kAccept, envelope.source, envelope.number);
+    found = oldest(envelope.kind == Envelope::kData ? kData : kAccept, envelope.source,
+                   envelope.number);
   }
   if (!found) {
     const size_t bytes = envelope.kind == Envelope::kWhole ? envelope.bytes : 0;
@@ -307,15 +295,6 @@ void Mailbox::take(const Envelope& envelope, const std::byte* data) {
   Transfer& transfer = *found;
   if (opens) return match(transfer, envelope, data);
   if (envelope.kind == Envelope::kAccept) return advance(transfer, Transfer::kStreaming);
-  if (envelope.kind == Envelope::kBorrow) {
-    return advance(transfer,
-                   transfer.memory_.contiguous() ? Transfer::kLending : Transfer::kStreaming);
-  }
-  if (envelope.kind == Envelope::kAddress) {
-    std::memcpy(&transfer.address_, data, sizeof transfer.address_);
-    return advance(transfer, Transfer::kCopying);
-  }
-  if (envelope.kind == Envelope::kReturn) return end(transfer);
   const size_t bytes = std::min(Cell::kBytes, envelope.bytes - transfer.moved_);
   if (!transfer.error_) transfer.memory_.write(0, transfer.moved_, bytes, data);
   transfer.moved_ += bytes;
@@ -337,33 +316,12 @@ void Mailbox::match(Transfer& receive, const Envelope& envelope, const std::byte
   receive.peer_ = envelope.source;
   receive.envelope_ = envelope;
   if (envelope.kind == Envelope::kOffer) {
-    receive.stage_ = single_copy_pays(receive) ? Transfer::kBorrowing : Transfer::kAccepting;
+    receive.stage_ = Transfer::kAccepting;
     pending_.emplace(key_of(receive), &receive);
     return;
   }
   if (!receive.error_ && envelope.bytes > 0) receive.memory_.write(0, 0, envelope.bytes, data);
   end(receive);
-}
-
-// Staging shares a lone message between two cores. In an exchange, both have work already.
-bool Mailbox::single_copy_pays(const Transfer& receive) const {
-  return receive.envelope_.tag == kExchangeTag && receive.bytes_ >= kSingleCopyFromBytes &&
-         receive.bytes_ <= kSingleCopyUpToBytes && receive.memory_.contiguous() &&
-         !receive.error_ && !single_copy_refused_;
-}
-
-bool Mailbox::copy_once(Transfer& receive) {
-  const Roster& roster = group_.roster();
-  // A sender that gave up has its tensor back, so a copy may be wrong. A wait finds its loss.
-  const auto is_lent = [&] { return !roster.faulted() && !roster.has_left(receive.peer_); };
-  if (!is_lent()) return false;
-  const bool copied = read_peer_memory(roster, receive.peer_, receive.address_,
-                                       receive.memory_.start(0), receive.bytes_);
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  if (!is_lent()) return false;
-  single_copy_refused_ |= !copied;
-  advance(receive, copied ? Transfer::kReturning : Transfer::kAccepting);
-  return true;
 }
 
 bool Mailbox::write_cells(Transfer& transfer, bool& full) {
@@ -375,10 +333,6 @@ bool Mailbox::write_cells(Transfer& transfer, bool& full) {
           cell.envelope.kind = kind;
           cell.envelope.source = static_cast<int16_t>(group_.rank());
           if (bytes > 0) transfer.memory_.read(0, transfer.moved_, bytes, cell.data);
-          if (kind == Envelope::kAddress) {
-            const uint64_t address = reinterpret_cast<uint64_t>(transfer.memory_.start(0));
-            std::memcpy(cell.data, &address, sizeof address);
-          }
         });
     full = !written;
     if (written) transfer.moved_ += bytes;
@@ -399,14 +353,6 @@ bool Mailbox::write_cells(Transfer& transfer, bool& full) {
       return true;
     case Transfer::kAccepting:
       return tell(Envelope::kAccept, Transfer::kFilling);
-    case Transfer::kBorrowing:
-      return tell(Envelope::kBorrow, Transfer::kFilling);
-    case Transfer::kLending:
-      return tell(Envelope::kAddress, Transfer::kLent);
-    case Transfer::kReturning:
-      if (!write(Envelope::kReturn, 0)) return false;
-      end(transfer);
-      return true;
     case Transfer::kStreaming:
       for (int cells = 0; cells < Inbox::kCells; ++cells) {
         if (!write(Envelope::kData, std::min(Cell::kBytes, total - transfer.moved_))) {

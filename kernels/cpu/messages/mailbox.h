@@ -1,14 +1,10 @@
 // Point-to-point messages among the ranks of one host.
 //
 // Each rank has one inbox: a ring of cells that any rank fills, and only its owner empties. So
-// memory grows with the number of ranks and not of pairs. A message travels in one of three ways:
+// memory grows with the number of ranks and not of pairs. A message travels in one of two ways:
 //
 //   fits a cell   kWhole ->                        the send is done at once
 //   larger        kOffer ->, <- kAccept, kData ->  the send waits for its receive
-//   one copy      kOffer ->, <- kBorrow, kAddress ->, <- kReturn
-//
-// In the last, the receiver has the kernel copy the message from the sender's tensor. It turns into
-// the second if the sender answers with kData, or the receiver with kAccept.
 //
 // The owner can therefore always empty its inbox, keeping only the kWhole and kOffer cells that no
 // receive wants yet. Nothing moves by itself: each call below moves every pending transfer along.
@@ -62,9 +58,8 @@ class Transfer {
   void cancel();
   // Whether the peer has yet to accept this send.
   bool unclaimed() const { return stage_.load(std::memory_order_relaxed) <= kOffered; }
-  // Has a send read from `copy`, which holds the same elements, in place of its tensor. Returns
-  // false if the peer already has the tensor's address.
-  bool redirect(const Tensor& copy);
+  // Has a send read from `copy`, which holds the same elements, in place of its tensor.
+  void redirect(const Tensor& copy);
 
  private:
   friend class Mailbox;
@@ -73,14 +68,9 @@ class Transfer {
     kUnsent,     // A send, with nothing written yet.
     kOffered,    // A send that waits for kAccept.
     kStreaming,  // A send that writes kData.
-    kLending,    // A send that has to write kAddress.
-    kLent,       // A send that waits for kReturn.
     kUnmatched,  // A receive with no message yet.
     kAccepting,  // A receive that has to write kAccept.
-    kBorrowing,  // A receive that has to write kBorrow.
-    kFilling,    // A receive that waits for kData or kAddress.
-    kCopying,    // A receive that has its sender's address.
-    kReturning,  // A receive that has to write kReturn.
+    kFilling,    // A receive that waits for kData.
     kDone,
   };
 
@@ -94,7 +84,6 @@ class Transfer {
   uint64_t id_ = 0;
   bool reported_ = false;
   size_t moved_ = 0;
-  uint64_t address_ = 0;  // Of a receive's message, in its sender's memory.
   std::optional<Error> error_;
   std::atomic<Stage> stage_;
 };
@@ -124,7 +113,7 @@ class Mailbox {
   friend class Transfer;
 
   // What a pending transfer waits for.
-  enum Need { kRoom, kMessage, kAccept, kData, kTurnToCopy };
+  enum Need { kRoom, kMessage, kAccept, kData };
   // Sorts transfers so that a cell finds its own without a search. The fields are the need, the
   // peer, the tag (for kMessage) or the message's number (for kAccept and kData), and the id.
   using Key = std::tuple<Need, int, int64_t, uint64_t>;
@@ -150,8 +139,6 @@ class Mailbox {
   bool empty_inbox();
   void take(const Envelope& envelope, const std::byte* data);
   void match(Transfer& receive, const Envelope& envelope, const std::byte* data);
-  bool single_copy_pays(const Transfer& receive) const;
-  bool copy_once(Transfer& receive);
   bool write_cells(Transfer& transfer, bool& full);
   void end_hopeless(bool look_for_deaths);
   void end(Transfer& transfer);
@@ -162,7 +149,6 @@ class Mailbox {
   std::map<std::tuple<int64_t, int, uint64_t>, Early>
       early_;                            // By tag, source and order of arrival.
   uint64_t seen_heads_[kMaxRanks] = {};  // See Inbox::push.
-  bool single_copy_refused_ = false;
   uint64_t posted_ = 0, arrived_ = 0;
   std::vector<uint64_t> ended_;
   std::atomic<int64_t> numbered_ = 0;

@@ -14,8 +14,6 @@ namespace {
 constexpr size_t kInPlaceFromBytes = 4 * 1024;
 // One-shot saves a step, and costs each rank a read of every peer's whole input.
 constexpr size_t kOneShotUpToBytesRead = 8 * 1024;
-// From here on a call is worth giving up the GIL for, even if it never has to wait.
-constexpr size_t kLongCallBytes = 64 * 1024;
 
 constexpr size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 

@@ -47,6 +47,9 @@ inline constexpr const char* kUnpairedMessage =
 // How long a rank waits before it warns that a peer is blocked in the other channel.
 inline constexpr Seconds kWarnUnpairedAfter{5};
 
+// From here on a call is worth giving up the GIL for, even if it never has to wait.
+inline constexpr size_t kLongCallBytes = 64 * 1024;
+
 struct Slot {
   static constexpr size_t kInlineBytes = 48;
   static constexpr size_t kBytes = 128 * 1024;

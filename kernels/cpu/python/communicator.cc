@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "protocol/collectives.h"
+#include "protocol/ragged.h"
 
 namespace jtcoll::python {
 namespace {
@@ -18,6 +19,17 @@ using namespace nb::literals;
 int checked(const Communicator& communicator, int rank) {
   if (rank < 0 || rank >= communicator.size()) throw nb::index_error();
   return rank;
+}
+
+std::vector<Bytes> one_for_each_rank(const Communicator& communicator, nb::handle tensors) {
+  std::vector<Bytes> blocks;
+  for (const Tensor& tensor : view_all(tensors)) {
+    const Blocks whole(tensor, 0, 1);
+    if (whole.block_bytes() > 0 && !whole.packed()) throw nb::value_error("A block has gaps.");
+    blocks.emplace_back(tensor.data, whole.block_bytes());
+  }
+  if (std::ssize(blocks) != communicator.size()) throw nb::value_error("Each rank needs a block.");
+  return blocks;
 }
 
 }  // namespace
@@ -59,6 +71,15 @@ void bind_communicator(nb::module_& module) {
             return caller.algorithm;
           },
           "call"_a, "inputs"_a, "outputs"_a, "timeout"_a.none(), "Returns the algorithm's name.")
+      .def(
+          "exchange_rows",
+          [](Communicator& self, nb::handle sources, nb::handle targets) {
+            const std::vector<Bytes> sent = one_for_each_rank(self, sources);
+            const std::vector<Bytes> received = one_for_each_rank(self, targets);
+            PythonCaller caller;
+            exchange_rows(self, sent, received, caller);
+          },
+          "sources"_a, "targets"_a, "Takes contiguous tensors, whose sizes the ranks agree on.")
       .def(
           "agree",
           [](Communicator& self, nb::handle call, nb::handle inputs, double timeout) {

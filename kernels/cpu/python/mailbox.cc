@@ -59,7 +59,7 @@ void bind_mailbox(nb::module_& module) {
       .def(
           "redirect",
           [](OwnedTransfer& self, nb::handle copy) {
-            if (!self.transfer->redirect(view_all(nb::make_tuple(copy))[0])) return false;
+            self.transfer->redirect(view_all(nb::make_tuple(copy))[0]);
             self.tensor = nb::borrow(copy);
             return true;
           },

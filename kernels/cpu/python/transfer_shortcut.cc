@@ -1,8 +1,8 @@
 // The usual send, recv and ragged_all_to_all, on one plain CPU tensor, with no Python in between.
 //
-// Each returns its result, or None if it has declined before communicating. It handles no timeout,
-// fault or Ctrl-C. If a call goes wrong or takes long, it returns what has been done so far in a
-// list, from which jtcoll/_ops/transfers/take_over.py carries on.
+// Each returns its result, or None if it has declined before communicating. A message handles no
+// timeout, fault or Ctrl-C here. If it goes wrong or takes long, or if ragged sizes are wrong, the
+// call returns what it has so far in a list, from which jtcoll/_ops/transfers/take_over.py goes on.
 #include <cstring>
 #include <numeric>
 
@@ -10,6 +10,7 @@
 #include "messages/tags.h"
 #include "observers.h"
 #include "protocol/collectives.h"
+#include "protocol/ragged.h"
 #include "shortcut.h"
 
 namespace jtcoll::python {
@@ -274,10 +275,10 @@ class Facts {
 
 nb::object try_ragged_all_to_all(nb::handle group, nb::handle x, nb::handle sizes,
                                  nb::handle capacity_object) {
-  const nb::object holder = mailbox_of(group), of_calls = communicator_of(group);
-  const std::optional<Tensor> view = holder && of_calls ? view_on_cpu(x) : std::nullopt;
+  const nb::object holder = communicator_of(group);
+  const std::optional<Tensor> view = holder ? view_on_cpu(x) : std::nullopt;
   if (!view || view->shape.empty() || !Blocks(*view, 0, 1).packed()) return nb::none();
-  Communicator& communicator = *nb::inst_ptr<Communicator>(of_calls);
+  Communicator& communicator = *nb::inst_ptr<Communicator>(holder);
   const int rank = communicator.rank(), ranks = communicator.size();
   int capacity = kUnknownRows;
   if (!capacity_object.is_none() && !(read(capacity_object.ptr(), capacity) && capacity >= 0)) {
@@ -292,62 +293,34 @@ nb::object try_ragged_all_to_all(nb::handle group, nb::handle x, nb::handle size
   facts.own()[0] = view->shape[0];
   facts.own()[1] = capacity;
   facts.gather(communicator, *view);
-  nb::list so_far;
-  if (!facts.are_valid()) {
-    so_far.append(nb::none());
-    so_far.append(facts.to_python());
-    return so_far;
-  }
+  if (!facts.are_valid()) return facts.to_python();
 
-  const int64_t row =
-      std::reduce(view->shape.begin() + 1, view->shape.end(), int64_t{1}, std::multiplies());
-  const int64_t row_bytes = row * info(view->dtype).bytes;
-  Parts parts(holder);
-  // Posts a transfer for each other rank's rows of a tensor, and returns where this rank's are.
-  const auto post = [&](Transfer::Direction direction, nb::handle owner, std::byte* next) {
-    UninterruptedCaller caller;
-    std::byte* own = nullptr;
-    for (int peer = 0; peer < ranks; ++peer) {
-      const bool sends = direction == Transfer::kSend;
-      const int64_t rows = sends ? facts.size(rank, peer) : facts.size(peer, rank);
-      const int64_t elements[] = {rows * row};
-      if (peer == rank) {
-        own = next;
-      } else if (elements[0] > 0) {
-        parts.post(direction, owner, {next, view->dtype, elements}, peer, kExchangeTag, caller);
-      }
-      next += rows * row_bytes;
-    }
-    return own;
-  };
-
-  const std::byte* const kept = post(Transfer::kSend, x, view->data);
   int64_t shape[MessageHeader::kMostDims];
   std::ranges::copy(view->shape, shape);
   const int64_t total = facts.arriving(rank);
   shape[0] = capacity == kUnknownRows ? total : capacity;
   const std::span<const int64_t> lengths(shape, view->shape.size());
   const nb::object y = try_allocate([&] { return new_tensor(x, lengths); });
-  // The peers' rows are on their way, and this rank's next call would take them for its own.
+  // The peers go on to send their rows, which would meet this rank's next call.
   if (!y) communicator.fail_for_memory("ragged_all_to_all", "its result");
-  std::byte* const data = view_on_cpu(y).value().data;
-  std::byte* const landing = post(Transfer::kReceive, y, data);
+  const size_t row_bytes = std::reduce(shape + 1, shape + lengths.size(),
+                                       size_t{info(view->dtype).bytes}, std::multiplies());
+  std::vector<Bytes> blocks(2 * ranks);
+  const std::span sources = std::span(blocks).first(ranks), targets = std::span(blocks).last(ranks);
+  std::byte *from = view->data, *to = view_on_cpu(y).value().data;
   for (int peer = 0; peer < ranks; ++peer) {
     reinterpret_cast<int64_t*>(counts->data)[peer] = facts.size(peer, rank);
+    sources[peer] = {from, facts.size(rank, peer) * row_bytes};
+    targets[peer] = {to, facts.size(peer, rank) * row_bytes};
+    from += sources[peer].size();
+    to += targets[peer].size();
   }
-  bool done;
   {
-    UninterruptedCaller caller;
-    if (shape[0] * row_bytes > int64_t{Cell::kBytes}) caller.let_others_run();
-    done = parts.wait(caller);
-    std::copy_n(kept, facts.size(rank, rank) * row_bytes, landing);
-    std::fill_n(data + total * row_bytes, (shape[0] - total) * row_bytes, std::byte{0});
+    PythonCaller caller;
+    exchange_rows(communicator, sources, targets, caller);
+    std::fill_n(to, (shape[0] - total) * row_bytes, std::byte{0});
   }
-  const nb::tuple result = nb::make_tuple(y, received);
-  if (done) return result;
-  so_far.append(result);
-  so_far.append(parts.hand_over());
-  return so_far;
+  return nb::make_tuple(y, received);
 }
 
 }  // namespace

@@ -8,17 +8,15 @@
 
 #include <future>
 
-#include "messages/mailbox.h"
-#include "messages/tags.h"
 #include "protocol/collectives.h"
 #include "protocol/peer_memory.h"
+#include "protocol/ragged.h"
 #include "ranks.h"
 
 namespace jtcoll::tests {
 namespace {
 
 constexpr int64_t kBlock = kSingleCopyFromBytes / sizeof(int32_t) + 5;
-constexpr Seconds kPatience(120);
 
 // These tests are skipped where no single copy is possible, as under QEMU.
 bool host_forbids_single_copies() {
@@ -83,46 +81,60 @@ TEST_CASE("a large all_to_all is copied once, unless one rank cannot take part" 
   });
 }
 
-TEST_CASE("an exchange arrives whether or not each side can take part in a single copy" *
-          doctest::skip(host_forbids_single_copies())) {
-  on_ranks(2, [](Communicator& group) {
-    const int rank = group.rank(), peer = 1 - rank;
-    Mailbox mailbox(group);
-    PlainCaller caller;
-    for (int round = 0; round < 6; ++round) {
-      if (round == 4 && rank == 0) forbid_single_copies();
-      Numbers x(kBlock, rank + round, 1 + round % 2), y(kBlock, -9, round == 2 ? 2 : 1);
-      Transfer send(mailbox, Transfer::kSend, x.tensor(), peer, kExchangeTag, caller);
-      Transfer receive(mailbox, Transfer::kReceive, y.tensor(), peer, kExchangeTag, caller);
-      REQUIRE((send.wait(kPatience, caller) && receive.wait(kPatience, caller)));
-      CHECK((send.outcome() == peer && receive.outcome() == peer));
-      CHECK(y.block_starts_at(0, peer + round));
-    }
-  });
+// Blocks that are empty, tiny, a few lanes long or large enough to be lent, in turn.
+void exchange_mixed_rows(Communicator& group, int round) {
+  const int rank = group.rank();
+  const auto block = [&](int from, int to) {
+    constexpr int64_t kLengths[] = {0, 3, kBlock, kBlock / 2, 1000};
+    return Numbers(kLengths[(2 * from + to + round) % 5], 100 * from + 10 * to + round).values;
+  };
+  std::vector<std::vector<int32_t>> sent, received;
+  std::vector<Bytes> sources, targets;
+  for (int peer = 0; peer < group.size(); ++peer) {
+    sources.push_back(std::as_writable_bytes(std::span(sent.emplace_back(block(rank, peer)))));
+    received.emplace_back(block(peer, rank).size(), -1);
+    targets.push_back(std::as_writable_bytes(std::span(received.back())));
+  }
+  PlainCaller caller;
+  exchange_rows(group, sources, targets, caller);
+  for (int peer = 0; peer < group.size(); ++peer) CHECK((received[peer] == block(peer, rank)));
 }
 
-TEST_CASE("a tensor whose address was sent cannot be redirected, nor read once it is taken back" *
+TEST_CASE("ragged rows arrive, before and after one rank is refused single copies" *
           doctest::skip(host_forbids_single_copies())) {
-  std::promise<void> offered, borrowed, taken_back;
+  for (const int size : {1, 2, 3}) {
+    on_ranks(size, [](Communicator& group) {
+      for (int round = 0; round < 10; ++round) {
+        if (round == 5 && group.rank() == 0) forbid_single_copies();
+        exchange_mixed_rows(group, round);
+      }
+    });
+  }
+}
+
+TEST_CASE("ragged rows that their sender has taken back are not accepted" *
+          doctest::skip(host_forbids_single_copies())) {
+  struct Polling final : Caller {
+    std::function<void()> action;
+    void poll() override { action(); }
+  };
+  std::promise<void> waiting, taken_back;
   on_ranks(2, [&](Communicator& group) {
-    Mailbox mailbox(group);
-    PlainCaller caller;
-    Numbers x(kBlock, 0), copy(kBlock, 0);
+    std::vector<std::byte> rows(kSingleCopyFromBytes);
+    const Bytes nothing[2], from_first[] = {rows, {}}, to_second[] = {{}, rows};
+    Polling caller;
     if (group.rank() == 0) {
-      Transfer send(mailbox, Transfer::kSend, x.tensor(), 1, kExchangeTag, caller);
-      offered.set_value();
-      borrowed.get_future().wait();
-      CHECK(!send.wait(Seconds(0), caller));
-      CHECK(!send.redirect(copy.tensor()));
-      send.cancel();
+      waiting.get_future().wait();
+      caller.action = [] { throw std::runtime_error("interrupted"); };
+      CHECK_THROWS_WITH(exchange_rows(group, to_second, nothing, caller), "interrupted");
       return taken_back.set_value();
     }
-    offered.get_future().wait();
-    Transfer receive(mailbox, Transfer::kReceive, x.tensor(), 0, kExchangeTag, caller);
-    borrowed.set_value();
-    taken_back.get_future().wait();
-    REQUIRE(receive.wait(kPatience, caller));
-    CHECK_THROWS_WITH(receive.outcome(), doctest::Contains("Rank 0 gave up on a message"));
+    caller.action = [&] {
+      waiting.set_value();
+      taken_back.get_future().wait();
+    };
+    CHECK_THROWS_WITH(exchange_rows(group, nothing, from_first, caller),
+                      doctest::Contains("Rank 0 was interrupted"));
   });
 }
 
