@@ -30,6 +30,7 @@ from jtcoll._control import cuda_memory
 from jtcoll._engines import mosaic as mosaic_engine
 from jtcoll._engines import nccl, registry
 from jtcoll._interop import cuda, local
+from jtcoll._ops.programs import callbacks, lowering
 from jtcoll.mosaic import _kernel, _tracing
 from jtcoll.mosaic._cuda import driver, launcher, status
 
@@ -90,6 +91,28 @@ def by_nccl():
                 "to_torch, all_reduce and to_jax": by_parts,
             },
         )
+
+
+def in_jit():
+    """The route for NCCL, by XLA's callbacks on CPU buffers."""
+    fake = dist.group.WORLD._get_backend(CPU)
+    run_on_gpu, context = callbacks.run_on_gpu, types.SimpleNamespace(stream=0)
+
+    def with_a_stream(action, key, count, _, *buffers):
+        run_on_gpu(action, key, count, context, *buffers)
+
+    with (
+        mock.patch.multiple(lowering, _is_on_gpu=bool, _only_queues=lambda *_: True),
+        mock.patch.multiple(callbacks, run_on_gpu=with_a_stream, _torch_stream=max),
+        mock.patch.multiple(torch.cuda, current_device=int, stream=contextlib.nullcontext),
+        group_with(lambda *parts: nccl.StreamOrderedEngine(*parts, fake, CPU)) as group,
+    ):
+        x = jnp.ones(128)
+        steps = {
+            "with an all_reduce": jax.jit(lambda x: jtcoll.all_reduce(x + 1, group=group)),
+            "without": jax.jit(lambda x: x + 1),
+        }
+        compare("A jitted function", {name: functools.partial(f, x) for name, f in steps.items()})
 
 
 def by_nccl_on_eight_ranks():
@@ -239,6 +262,7 @@ def sharing():
 
 if __name__ == "__main__":
     by_nccl()
+    in_jit()
     by_nccl_on_eight_ranks()
     with idle_launches():
         by_mosaic()

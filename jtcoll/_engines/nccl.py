@@ -103,19 +103,16 @@ class StreamOrderedEngine(Engine):
                 self._channel.agree(call, inputs)
             else:
                 self._channel.check_peers()
-            if self._suits(call, inputs, outputs):
-                self._operation(call, inputs[0])(inputs[0], outputs[0])
-                return _OWN_ALGORITHM
+            if (operation := self._operation(call, inputs, outputs)) is not None:
+                operation(inputs[0], outputs[0])
+                return _OWN_ALGORITHM if self._is_whole(call, inputs[0].dtype) else "in rank order"
             with torch.inference_mode():
                 return self._run_leaves(call, inputs, outputs)
 
     def launch_for(self, call: Call, x: torch.Tensor, out: torch.Tensor) -> Launch | None:
-        if self.compares_calls or not self._suits(call, [x], [out]):
+        if self.compares_calls or (operation := self._operation(call, [x], [out])) is None:
             return None
-        operation, calling = (
-            self._operation(call, x),
-            self._channel.calling(_NAMES[call.collective]),
-        )
+        calling = self._channel.calling(_NAMES[call.collective])
 
         def launch(x: torch.Tensor, out: torch.Tensor) -> None:
             self._note_capture()
@@ -162,8 +159,18 @@ class StreamOrderedEngine(Engine):
         if cuda_graphs.is_capturing():
             self._was_captured = True
 
-    def _operation(self, call: Call, x: torch.Tensor) -> Launch:
-        """The usual calls make no views, each of which takes as long as a small message."""
+    def _operation(self, call: Call, inputs: Tensors, outputs: Tensors) -> Launch | None:
+        """What runs a call whose one input and one output NCCL can take as they are."""
+        if not needs_no_leaves(call, inputs, outputs):
+            return None
+        x, out = inputs[0], outputs[0]
+        if not x.numel() or (
+            x.data_ptr() == out.data_ptr() and call.collective not in _WORK_IN_PLACE
+        ):
+            return None
+        if not self._is_whole(call, x.dtype):
+            return self._stager.without_packing(call, x) if x.dtype in _FLOATS else None
+        # The usual calls make no views, each of which takes as long as a small message.
         if x.ndim and (direct := self._find_direct(call, x.dtype)) is not None:
             return direct
 
@@ -215,14 +222,6 @@ class StreamOrderedEngine(Engine):
     def _is_whole(self, call: Call, dtype: torch.dtype) -> bool:
         """Whether NCCL takes a leaf as one operation."""
         return call.collective not in REDUCES or self._reduction(call, dtype) is not None
-
-    def _suits(self, call: Call, inputs: Tensors, outputs: Tensors) -> bool:
-        """Whether there is one input and one output, which NCCL takes as they are."""
-        if not needs_no_leaves(call, inputs, outputs):
-            return False
-        x, out = inputs[0], outputs[0]
-        apart = call.collective in _WORK_IN_PLACE or x.data_ptr() != out.data_ptr()
-        return apart and x.numel() > 0 and self._is_whole(call, x.dtype)
 
     def _run_leaf(self, call: Call, leaf: Leaf) -> None:
         in_place = call.collective in _WORK_IN_PLACE

@@ -13,7 +13,7 @@ from jtcoll._control.channel import Channel
 from jtcoll._core.call import REDUCES, SPLITS, Call, Collective, Op
 from jtcoll._core.deadline import Deadline
 from jtcoll._core.native import cpu
-from jtcoll._engines.interface import Engine, Tensors, unknown_collective
+from jtcoll._engines.interface import Engine, Launch, Tensors, unknown_collective
 from jtcoll._engines.messages import Messages
 from jtcoll._engines.stream import Stream, make_leaves, protect_sources
 
@@ -74,17 +74,41 @@ class Stager:
 
     def run(self, call: Call, stream: Stream) -> str:
         """Returns the name of the algorithm."""
-        two_shots = (
-            call.collective is Collective.ALL_REDUCE
-            and self._size > 2
-            and stream.nbytes * self._size > min(_ONE_SHOT_BYTES, self._step_bytes)
-        )
+        two_shots = self._takes_two_shots(call, stream.nbytes)
         one_row = two_shots or call.collective in (Collective.BROADCAST, Collective.PERMUTE)
         step = self._all_reduce_in_two_shots if two_shots else self._relay
         outbox, inbox = _Buffer(self._device), _Buffer(self._device)
         for begin, end in stream.ranges(self._step_bytes // (1 if one_row else self._size)):
             step(call, stream, begin, end, outbox, inbox)
         return "two-shot" if two_shots else "one-shot"
+
+    def without_packing(self, call: Call, x: torch.Tensor) -> Launch | None:
+        """Returns what makes a reduction straight from a contiguous tensor like `x` into another.
+
+        It asks of the wire just what `run` would, so other ranks may use that. None means that the
+        call needs padding or several steps.
+        """
+        size, wire, dtype = self._size, self._wire, x.dtype
+        two_shots = self._takes_two_shots(call, x.nbytes)
+        rows = size if two_shots or call.collective in SPLITS else 1
+        count, left = divmod(x.numel(), rows)
+        if left or size * count * dtype.itemsize > self._step_bytes:
+            return None
+        gather = wire.all_gather if rows == 1 else wire.all_to_all
+
+        def in_rows(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+            return tensor.as_strided((rows, count), (count, 1)).view(torch.uint8)
+
+        def launch(x: torch.Tensor, out: torch.Tensor) -> None:
+            with torch.inference_mode():
+                received = x.new_empty((size, count))
+                gather(in_rows(x, rows), received.view(torch.uint8))
+                terms = received.unbind()
+                self._reduce(terms[0] if two_shots else out.view(count), terms, call.op)
+                if two_shots:
+                    wire.all_gather(in_rows(received, 1), in_rows(out, size))
+
+        return launch
 
     def all_equal(self, value: int) -> bool:
         """Returns whether every rank has given the same 64-bit value."""
@@ -93,6 +117,13 @@ class Stager:
         # Straight from each rank, so that none depends on a third to pass it on.
         self._wire.all_to_all(sent.view(torch.uint8).to(self._device), received)
         return len(set(received.view(torch.int64).view(-1).tolist())) == 1
+
+    def _takes_two_shots(self, call: Call, nbytes: int) -> bool:
+        return (
+            call.collective is Collective.ALL_REDUCE
+            and self._size > 2
+            and nbytes * self._size > min(_ONE_SHOT_BYTES, self._step_bytes)
+        )
 
     def _relay(
         self, call: Call, stream: Stream, begin: int, end: int, outbox: _Buffer, inbox: _Buffer

@@ -1,5 +1,6 @@
 """The native engine's reductions as Torch operations, which run on any device."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -11,6 +12,7 @@ Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 # Torch has almost no arithmetic for these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 ON_BOOL = {Op.SUM: Op.OR, Op.MAX: Op.OR, Op.PROD: Op.AND, Op.MIN: Op.AND}
+_ADDED_DIRECTLY = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _E4M3FN_OVERFLOW = 464.0  # Half a step above its largest value.
 
 _COMBINE: dict[Op, Combine] = {
@@ -30,6 +32,11 @@ def reduce(out: torch.Tensor, terms: Sequence[torch.Tensor], op: Op) -> None:
     """Gives the bits of `cpu.reduce`, apart from those of a NaN."""
     if not (out.is_floating_point() or out.is_complex()):
         _reduce_integers(out, terms, op)
+        return
+    if op is Op.SUM and out.dtype in _ADDED_DIRECTLY and len(terms) > 1:
+        # Torch widens a term, and rounds the last sum, as it adds. On a GPU that spares launches.
+        total = functools.reduce(torch.add, terms[1:-1], widen(terms[0]))
+        torch.add(total, terms[-1], out=out)
         return
     combine = _multiply_pairs if out.is_complex() and op is Op.PROD else _COMBINE[op]
     total = widen(as_real(terms[0]))

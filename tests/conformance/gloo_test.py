@@ -12,8 +12,9 @@ import jtcoll
 from jtcoll import testing
 from jtcoll._control.channel import Channel
 from jtcoll._engines import c10d, gloo_link, nccl, registry
+from jtcoll._engines.stream import Stream
 from jtcoll._engines.torch_wire import TorchWire
-from tests.conformance import suite
+from tests.conformance import reference, suite
 from tests.faults.jobs import Job, raised_by
 from tests.hosts.host_case import HostsTestCase
 
@@ -135,6 +136,25 @@ class NcclCodeOnThreeRanksTest(NcclCodeByDefault, testing.MultiProcessTestCase):
                     actual = getattr(jtcoll, name)(tree, op, group=self.group, exact=False)
                 self.assertEqual(own.call_count, calls, (name, op, dtype))
                 torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+    def test_exact_reduction_needs_no_packing_and_pairs_with_ranks_that_pack(self):
+        for name, op, dtype, nbytes in itertools.product(
+            ("all_reduce", "reduce_scatter"),
+            ("sum", "mean", "max"),
+            (torch.float32, torch.bfloat16),
+            (12, _STEP_BYTES // 12 * 12),  # One shot, and two.
+        ):
+            own = reference.random_tensor((nbytes // dtype.itemsize,), dtype, self.rank)
+            expected = getattr(jtcoll, name)(own, op)
+            for _ in range(2):
+                x = torch.stack([own, own], 1)[:, 0] if self.rank == 1 else own.clone()
+                out = x if name == "all_reduce" else None
+                with mock.patch.object(
+                    Stream, "pack", autospec=True, side_effect=Stream.pack
+                ) as pack:
+                    actual = getattr(jtcoll, name)(x, op, group=self.group, out=out)
+                self.assertSameBits(actual, expected)
+                self.assertEqual(pack.called, self.rank == 1)
 
     def test_inexact_max_keeps_nan(self):
         x = torch.tensor([torch.nan if self.rank == 1 else 1.0])
