@@ -4,6 +4,7 @@ A connection opens with the version of the protocol that it will carry, the list
 token, and the rank that connects. The listener answers with one byte.
 """
 
+import concurrent.futures
 import contextlib
 import secrets
 import socket
@@ -28,15 +29,21 @@ class Listener:
         token = secrets.token_bytes(16)
         self.contact: Contact = address, network.port_of(self._socket), token.hex()
         expected = {_HELLO.pack(version, token, rank): rank for rank in ranks}
+        self._handed_over = False
         self._accepting = in_background(lambda: self._accept(expected))
 
     def connections(self) -> dict[int, socket.socket]:
         """By rank. Call it only once `connect` has returned on all those ranks."""
-        return self._accepting.result()
+        accepted = self._accepting.result()
+        self._handed_over = True
+        return accepted
 
     def close(self) -> None:
+        """Also closes the connections, unless `connections` has returned them."""
         self._stop_accepting()
         self._socket.close()
+        if not self._handed_over:
+            self._accepting.add_done_callback(_close_connections)
 
     def _accept(self, expected: dict[bytes, int]) -> dict[int, socket.socket]:
         accepted = {}
@@ -61,6 +68,12 @@ class Listener:
     def _stop_accepting(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # Unlike a close, this ends a blocked accept.
+
+
+def _close_connections(accepting: concurrent.futures.Future[dict[int, socket.socket]]) -> None:
+    if accepting.exception() is None:
+        for link in accepting.result().values():
+            link.close()
 
 
 def connect(contact: Contact, version: int, rank: int, peer: int) -> socket.socket:

@@ -35,6 +35,13 @@ class HandshakeTest(absltest.TestCase):
         self.enter_context(handshake.connect(listener.contact, _VERSION, 1, 3))
         self.enter_context(listener.connections()[1])
 
+    def test_closing_drops_the_connections_that_nobody_took(self):
+        for ranks in ([1], [1, 2]):
+            listener = self.listen(ranks)
+            link = self.enter_context(handshake.connect(listener.contact, _VERSION, 1, 0))
+            listener.close()
+            self.assertEqual(link.recv(1), b"")
+
     def test_closing_ends_the_wait_for_a_rank_that_never_comes(self):
         listener = self.listen([1])
         listener.close()
