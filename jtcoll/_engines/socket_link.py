@@ -98,7 +98,7 @@ class SocketLink:
             with self._in_use:
                 for connection in self._connections:
                     if events := connection.send() | connection.receive():
-                        poller.register(connection.socket, events)
+                        poller.register(connection.descriptor, events)
                         finished = False
         except OSError as error:
             raise RuntimeError(str(error)) from error  # The channel looks for the cause of these.
@@ -111,6 +111,7 @@ class _Connection:
     def __init__(self, link: socket.socket) -> None:
         link.setblocking(False)
         self.socket = link
+        self.descriptor = link.fileno()  # The socket forgets it if a signal handler closes it.
         self._length = memoryview(bytearray(_LENGTH.size))
 
     def begin(self, message: bytes, inbox: memoryview) -> None:

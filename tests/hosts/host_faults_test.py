@@ -1,13 +1,16 @@
 """Faults across hosts."""
 
 import signal
+import threading
+from unittest import mock
 
 import torch
 from absl.testing import absltest
 
 import jtcoll
+from jtcoll._engines import gloo_link, socket_link
 from tests.faults import suite
-from tests.faults.jobs import raised_by
+from tests.faults.jobs import PATIENCE, raised_by
 from tests.hosts.host_jobs import HostJob
 
 
@@ -33,6 +36,27 @@ def _disagrees_in_size(group, parent):
         x = torch.ones(counts[group.rank == group.size - 1])
         outcomes.append((type(raised_by(jtcoll.all_reduce, x, out=x)), x.max().item()))
     return outcomes, jtcoll.all_reduce(torch.ones(1)).item()
+
+
+def _closes_in_mid_call(group, parent, moment):
+    if group.rank == 1:
+        parent.recv()
+        return raised_by(jtcoll.barrier)
+    x, advance = torch.ones(1 << 20), socket_link._Connection.receive
+    signal.signal(signal.SIGUSR1, lambda *_: group.close())
+
+    def advance_and_signal(connection):
+        events = advance(connection)
+        signal.raise_signal(signal.SIGUSR1)
+        return events
+
+    if moment == "between system calls":
+        mock.patch.object(socket_link._Connection, "receive", advance_and_signal).start()
+    else:
+        threading.Timer(0.3, group.close).start()
+    # The peer reads nothing, so waiting for it to would outlast the test's patience.
+    with mock.patch.object(gloo_link, "_DRAIN_SECONDS", 10 * PATIENCE):
+        return raised_by(jtcoll.all_reduce, x)
 
 
 class HostFaults:
@@ -92,6 +116,14 @@ class TwoLevelFaultsTest(HostFaults, suite.Faults, absltest.TestCase):
 
     def start(self, function, size, *args, **options):
         return self.start_on((0, 1, 0)[:size], function, *args, **options)
+
+    def test_closing_ends_a_call_whose_data_is_part_way(self):
+        for moment in ("between system calls", "from another thread"):
+            job = self.start_on((0, 1), _closes_in_mid_call, moment)
+            self.assertIsInstance(error := job.receive(0), jtcoll.JtcollError)
+            self.assertRegex(str(error), "closed")
+            job.send(1)
+            self.assertLost(job.receive(1), 0)
 
 
 class FlatGlooFaultsTest(HostFaults, absltest.TestCase):
