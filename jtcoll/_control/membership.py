@@ -125,9 +125,7 @@ class Membership:
 
     def _attach(self, handover: Handover, facts: Sequence[Any], timeout: float) -> None:
         local = self.topology.local_ranks
-        # Containers on one machine are different hosts, but compete for the same CPUs.
-        neighbours = [each for each in facts if each["machine"] == facts[self.rank]["machine"]]
-        own, crowded = local.index(self.rank), _are_crowded(neighbours)
+        own, crowded = local.index(self.rank), _are_crowded(facts, local)
         handover.receive()
         fd = handover.take()
         for channel in range(len(self.activities)):
@@ -141,10 +139,22 @@ class Membership:
             )
 
 
-def _are_crowded(facts: Sequence[Any]) -> bool:
-    """Whether these ranks outnumber their CPUs, or a quota that they share, so must not spin."""
+def _are_crowded(facts: Sequence[Any], local: Sequence[int]) -> bool:
+    """Whether a host's ranks must not spin, as too many ranks share their CPUs or a quota."""
+    own = [facts[rank] for rank in local]
+    # Containers on one machine are different hosts, but may compete for the same CPUs.
+    neighbours = [each for each in facts if each["machine"] == own[0]["machine"]]
+    cpus = _cpus_of(own)
+    rivals = [each for each in neighbours if _cpus_of([each]) & cpus]
+    sharing = collections.Counter(tuple(quota) for each in neighbours for quota in each["quotas"])
+    return any(len(ranks) > _cpus_of(ranks).bit_count() for ranks in (own, rivals)) or any(
+        sharing[limit, cgroup] > limit for each in own for limit, cgroup in each["quotas"]
+    )
+
+
+def _cpus_of(facts: Sequence[Any]) -> int:
+    """A bit for each CPU on which any of these ranks may run."""
     cpus = 0
     for each in facts:
         cpus |= int(each["cpus"], 16)
-    sharing = collections.Counter(tuple(quota) for each in facts for quota in each["quotas"])
-    return len(facts) > cpus.bit_count() or any(n > limit for (limit, _), n in sharing.items())
+    return cpus

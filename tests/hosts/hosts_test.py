@@ -1,7 +1,10 @@
 """What is particular to several hosts: placement, traffic, addresses and slow links."""
 
 import contextlib
+import functools
+import itertools
 import os
+import time
 from unittest import mock
 
 import torch
@@ -10,7 +13,7 @@ from absl.testing import absltest
 import jtcoll
 from jtcoll import testing
 from jtcoll._control import cgroups, network
-from jtcoll._engines import gloo_link, leaders
+from jtcoll._engines import gloo_link, leaders, two_level
 from tests.conformance import cases, reference
 from tests.faults.jobs import raised_by
 from tests.hosts import cluster
@@ -79,6 +82,58 @@ def _makes_small_calls(group, parent):
     return small, through_gloo.call_count
 
 
+def _leaves_with_its_host(group, parent, count):
+    parent.send("ready")
+    parent.recv()
+    x = jtcoll.broadcast(torch.full((count,), group.rank), root=1)
+    group.close()
+    return x.unique().tolist()
+
+
+def _outlasts_the_timeout(group, parent):
+    mock.patch.object(two_level, "AREA_BYTES", 1 << 17).start()
+    short_rounds = group.split(0)
+    short_rounds._channel.timeout = 1.5
+    parent.send("ready")
+    parent.recv()
+    x, start = torch.full((3 << 18,), group.rank), time.monotonic()
+    jtcoll.broadcast(x, out=x, group=short_rounds)
+    jtcoll.barrier(group=short_rounds)
+    return x.unique().tolist(), time.monotonic() - start > 1.5
+
+
+def _calls_in_every_guise(group, parent):
+    """Each rank passes the same values in another way, so the ranks take different paths."""
+    parent.send("ready")
+    parent.recv()
+    mock.patch.object(two_level, "AREA_BYTES", 1 << 18).start()
+    group = group.split(0)
+    inputs = [torch.arange(group.size * 20_001) * (1 + 2j) + r for r in range(group.size)]
+    x, wrong = inputs[group.rank], []
+    guises = {
+        "plain": x.clone,
+        "in place": x.clone,
+        "strided": lambda: x.repeat_interleave(2)[::2],
+        "conjugated": lambda: x.conj_physical().conj(),
+        "negated": lambda: torch._neg_view(-x),
+    }
+    for collective, turn in itertools.product(cases.COLLECTIVES, range(len(guises))):
+        call = functools.partial(getattr(jtcoll, collective), group=group)
+        arguments = cases.plain_arguments(collective, group.size)
+        expected = reference.result(collective, inputs, group.rank, **arguments)
+        guise = list(guises)[(turn + group.rank) % len(guises)]
+        given = guises[guise]()
+        out = given if guise == "in place" and x.shape == expected.shape else None
+        result = call(given, out=out, **arguments)
+        if not (result.equal(expected) and (out is given or given.equal(x))):
+            wrong.append((collective, guise))
+        if call(given[:0], **arguments).numel():
+            wrong.append((collective, guise, "empty"))
+        for each in (given, result):
+            each.untyped_storage().resize_(0)  # As FSDP does.
+    return wrong
+
+
 def _gathers_through_small_buffers(group, parent):
     parent.send("ready")
     parent.recv()
@@ -91,14 +146,16 @@ def _gathers_through_small_buffers(group, parent):
     return wrong
 
 
-def _is_crowded(group, parent, on_one_machine):
-    machine = network.boot_id() if on_one_machine else str(group.rank)
-    with (
-        mock.patch.object(os, "sched_getaffinity", return_value={0}),
-        mock.patch.object(cgroups, "cpu_quotas", return_value=[]),
-        mock.patch.object(network, "boot_id", return_value=machine),
-    ):
-        return group.split(0)._channel.communicator.crowded
+def _is_crowded(group, parent, layouts):
+    found = []
+    for machine, cpus, quotas in (layout[group.rank] for layout in layouts):
+        with (
+            mock.patch.object(os, "sched_getaffinity", return_value=cpus),
+            mock.patch.object(cgroups, "cpu_quotas", return_value=quotas),
+            mock.patch.object(network, "boot_id", return_value=machine),
+        ):
+            found.append(group.split(0)._channel.communicator.crowded)
+    return found
 
 
 def _regroups(group, parent):
@@ -169,6 +226,38 @@ class HostsTest(absltest.TestCase):
         results = HostJob(self, _makes_small_calls, (0, 1, 0, 2)).results()
         self.assertEqual(results, [(0, 1), (0, 1), (0, 0), (0, 1)])
 
+    def test_closing_waits_until_the_data_has_left_the_host(self):
+        for count in (1 << 12, 1 << 16):
+            job = HostJob(self, _leaves_with_its_host, (0, 1), count, timeout=10)
+            job.results()
+            shape = "root tbf rate 4mbit burst 4kb latency 2s"
+            job.cluster.shell(1, f"tc qdisc replace dev eth0 {shape}")
+            for rank in range(2):
+                job.send(rank)
+            job.receive(1)
+            job.cluster.cut_off(1)
+            self.assertEqual(job.receive(0), [1])
+
+    def test_call_that_keeps_moving_may_outlast_the_timeout(self):
+        job = HostJob(self, _outlasts_the_timeout, (0, 1, 1))
+        job.results()
+        job.cluster.limit_rate("20mbit")
+        for rank in range(3):
+            job.send(rank)
+        values, outlasted = zip(*job.results(), strict=True)
+        self.assertEqual(values, ([0],) * 3)
+        self.assertIn(True, outlasted)
+
+    def test_ranks_may_differ_in_how_they_pass_their_tensors(self):
+        for places in ((0, 1), (0, 1, 0, 2)):
+            job = HostJob(self, _calls_in_every_guise, places)
+            job.results()
+            # This host receives faster than it sends, which a call in place must allow for.
+            job.cluster.shell(1, "echo 4096 4096 4096 > /proc/sys/net/ipv4/tcp_wmem")
+            for rank in range(len(places)):
+                job.send(rank)
+            self.assertEqual(job.results(), [[]] * len(places))
+
     def test_small_calls_that_outgrow_the_sockets_buffers(self):
         job = HostJob(self, _gathers_through_small_buffers, (0, 1, 2))
         job.results()
@@ -179,10 +268,22 @@ class HostsTest(absltest.TestCase):
             job.send(rank)
         self.assertEqual(job.results(), [[]] * 3)
 
-    def test_hosts_that_share_a_machines_cpus_do_not_spin(self):
-        for on_one_machine in (True, False):
-            job = HostJob(self, _is_crowded, (0, 1), on_one_machine)
-            self.assertEqual(job.results(), [on_one_machine] * 2)
+    def test_ranks_do_not_spin_where_they_compete_for_cpus(self):
+        # The machine, CPUs and quotas of a host of two ranks and of a host of one, and which
+        # of them is crowded.
+        two, many, quota = {0, 1}, set(range(8)), cgroups.CpuQuota
+        table = [
+            (("a", two, []), ("a", two, []), (True, True)),
+            (("a", two, []), ("b", two, []), (False, False)),
+            (("a", {0}, []), ("a", many, []), (True, False)),
+            (("a", {0}, []), ("a", {1}, []), (True, False)),
+            (("a", many, [quota(1, 5)]), ("a", many, [quota(1, 6)]), (True, False)),
+            (("a", many, [quota(2, 5)]), ("a", many, [quota(2, 5)]), (True, True)),
+            (("a", many, [quota(2, 5)]), ("b", many, [quota(2, 5)]), (False, False)),
+        ]
+        layouts = [(first, first, second) for first, second, _ in table]
+        found = HostJob(self, _is_crowded, (0, 0, 1), layouts).results()
+        self.assertEqual(list(zip(*found[1:], strict=True)), [row[2] for row in table])
 
     def test_a_choice_of_interfaces_is_the_users(self):
         for environment in ({}, {"GLOO_SOCKET_IFNAME": "eth0"}):
