@@ -45,7 +45,6 @@ class Runner {
 
  private:
   void choose_and_run() {
-    exchange_.outbox().offers_addresses = false;
     if (bytes_ == 0 || changes_nothing()) return exchange_.step();
     if (bytes_ >= kInPlaceFromBytes && size_ > 1) offer_addresses();
     // There is no default, so that the compiler warns of a new collective that is missing here.
@@ -81,22 +80,25 @@ class Runner {
     const size_t room = by_lane ? exchange_.lane_bytes() : Slot::kBytes;
     const size_t width =
         call_.collective == Collective::kBroadcast ? room : std::min(room, exchange_.chunk_bytes());
-    // Where `from` leaves what it has for `to`, one of which is this rank.
-    const auto place = [&](Slot& slot, int from, int to) {
-      if (by_lane) return exchange_.lane(from == rank_ ? to : from);
-      return tiny ? slot.inline_data + (splits ? to * padded : 0) : slot.data;
+    const auto place_for = [&](int peer) {
+      if (by_lane) return exchange_.lane(peer);
+      return tiny ? exchange_.inline_data + (splits ? peer * padded : 0) : exchange_.outbox().data;
+    };
+    const auto sent_by = [&](int peer) -> const std::byte* {
+      if (by_lane) return exchange_.lane(peer);
+      const Slot& slot = exchange_.inbox(peer);
+      return tiny ? slot.inline_data + (splits ? rank_ * padded : 0) : slot.data;
     };
     for (size_t begin = 0; begin < bytes_; begin += width) {
       const Range range = clip(begin, width);
       step([&] {
-        Slot& slot = exchange_.outbox();
         if (splits) {
-          for_each_peer([&](int peer) { stream_.pack(range, peer, place(slot, rank_, peer)); });
+          for_each_peer([&](int peer) { stream_.pack(range, peer, place_for(peer)); });
         } else if (sends) {
-          stream_.pack(range, 0, place(slot, rank_, next_rank()), sends_by_memory());
+          stream_.pack(range, 0, place_for(next_rank()), sends_by_memory());
         }
       });
-      for_each_peer([&](int peer) { sources_[peer] = place(exchange_.inbox(peer), peer, rank_); });
+      for_each_peer([&](int peer) { sources_[peer] = sent_by(peer); });
       receive(range);
     }
   }
@@ -124,7 +126,7 @@ class Runner {
                                        output.start(peer), bytes_);
     });
     stream_.copy_own({0, bytes_}, rank_, rank_);
-    exchange_.outbox().inline_data[0] = std::byte{refused};
+    exchange_.inline_data[0] = std::byte{refused};
     release_tensors();
     for_each_peer(
         [&](int peer) { refused |= exchange_.inbox(peer).inline_data[0] != std::byte{0}; });
@@ -199,8 +201,8 @@ class Runner {
     const auto output = call_.collective == Collective::kAllReduce ? locate(leaf.output) : nullptr;
     const Offer own = {place(input.get(), leaf.input), place(output.get(), leaf.output),
                        lends ? reinterpret_cast<uint64_t>(leaf.input.start(0)) : 0};
-    exchange_.outbox().offers_addresses = true;
-    std::memcpy(exchange_.outbox().inline_data, &own, sizeof own);
+    exchange_.offers_addresses = true;
+    std::memcpy(exchange_.inline_data, &own, sizeof own);
     exchange_.step();
 
     // The tensors keep both segments mapped.
@@ -236,7 +238,7 @@ class Runner {
   }
 
   template <class Fill>
-  void step(Fill fill) {
+  void step(const Fill& fill) {
     const bool first = !exchange_.opened();
     fill();
     flush_and_step();
@@ -299,7 +301,7 @@ class Runner {
 
   // Each rank starts with the next, so that they do not all read one slot at once.
   template <class Visit>
-  void for_each_peer(Visit visit) const {
+  void for_each_peer(const Visit& visit) const {
     for (int peer = rank_ + 1; peer < size_; ++peer) visit(peer);
     for (int peer = 0; peer < rank_; ++peer) visit(peer);
   }
@@ -353,9 +355,7 @@ void run(Communicator& communicator, Plan& plan, Caller& caller) {
 }
 
 void agree(Communicator& communicator, const Call& call, Caller& caller) {
-  Exchange exchange(communicator, call, caller);
-  exchange.outbox().offers_addresses = false;
-  exchange.step();
+  Exchange(communicator, call, caller).step();
 }
 
 }  // namespace jtcoll

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <utility>
 
 #include "simd/cache.h"
 
@@ -114,11 +115,12 @@ void Communicator::check_peers() {
 }
 
 Exchange::Exchange(Communicator& communicator, const Call& call, Caller& caller)
-    : group_(communicator), call_(call), caller_(caller) {
+    : group_(communicator), call_(call), caller_(caller), signature_(signature(call)) {
   group_.check_usable();
   if (group_.busy_.exchange(true, std::memory_order_acquire)) {
     throw Error(ErrorKind::kRefused, kBusyMessage);
   }
+  prefetch_for_writing(&outbox());
   group_.ranks_[group_.rank_].recorder.record(call);
 }
 
@@ -127,11 +129,9 @@ Exchange::~Exchange() { group_.busy_.store(false, std::memory_order_release); }
 void Exchange::step() {
   if (opened_) return meet();
   opened_ = true;
-  const uint64_t own = signature(call_);
-  outbox().signature = own;
   meet();
   for (int peer = 0; peer < group_.size_; ++peer) {
-    if (peer != group_.rank_ && inbox(peer).signature != own) throw_mismatch();
+    if (peer != group_.rank_ && inbox(peer).signature != signature_) throw_mismatch();
   }
 }
 
@@ -150,6 +150,9 @@ void Exchange::check_none_gave_up_by(uint64_t step) const {
 
 void Exchange::meet() {
   Slot& slot = outbox();
+  slot.offers_addresses = std::exchange(offers_addresses, false);
+  slot.signature = signature_;
+  std::memcpy(slot.inline_data, inline_data, sizeof inline_data);
   slot.step.store(static_cast<uint32_t>(++group_.step_), std::memory_order_release);
   const int missing = first_missing(0);
   if (missing < group_.size_) wait_for_peers(missing);

@@ -171,7 +171,7 @@ class Exchange {
 
   // This rank's slot for the next step, and any rank's for the last one.
   Slot& outbox() const { return group_.ranks_[group_.rank_].slots[(group_.step_ + 1) % 2]; }
-  Slot& inbox(int rank) const { return group_.ranks_[rank].slots[group_.step_ % 2]; }
+  const Slot& inbox(int rank) const { return group_.ranks_[rank].slots[group_.step_ % 2]; }
   // Holds what `peer` sent in the last step, and takes what it will get in the next.
   std::byte* lane(int peer) const {
     const bool swapped = group_.step_ % 2;
@@ -187,6 +187,11 @@ class Exchange {
   const Roster& roster() const { return group_.roster_; }
   // Whether some rank has failed to read a peer's private memory. Every rank sets it in one call.
   bool& single_copy_refused() const { return group_.single_copy_refused_; }
+
+  // The next step posts these with its flag. Written in the slot one at a time, each would have to
+  // take the flag's cache line back from the peers that are watching it.
+  bool offers_addresses = false;
+  alignas(kLargestElement) std::byte inline_data[Slot::kInlineBytes] = {};
 
   void step();
   // For a call that uses peers' tensors where they lie. Throws if a peer has given up on the call,
@@ -209,6 +214,7 @@ class Exchange {
   Communicator& group_;
   const Call& call_;
   Caller& caller_;
+  const uint64_t signature_;
   bool opened_ = false;
 };
 

@@ -60,7 +60,7 @@ bool try_exchange(Exchange& exchange, int rank, std::span<const Bytes> sources,
     });
     mover.flush();
     const Progress own = {goes_on, refused};
-    std::memcpy(exchange.outbox().inline_data, &own, sizeof own);
+    std::memcpy(exchange.inline_data, &own, sizeof own);
     borrowed ? exchange.release_tensors() : exchange.step();
 
     for_each_peer([&](int peer) {
@@ -98,7 +98,6 @@ void exchange_rows(Communicator& communicator, std::span<const Bytes> sources,
   if (std::ranges::any_of(targets, is_long)) caller.let_others_run();
   const Call call = {.collective = Collective::kAllToAll, .tag = "the rows of a ragged collective"};
   Exchange exchange(communicator, call, caller);
-  exchange.outbox().offers_addresses = false;
   while (!try_exchange(exchange, communicator.rank(), sources, targets)) {
     exchange.single_copy_refused() = true;
   }

@@ -59,14 +59,15 @@ bool attempt(Communicator& communicator, Call& call, PyObject* const* x, PyObjec
   call.inputs = views.first(count);
   call.outputs = in_place ? call.inputs : views.last(count);
   PythonCaller caller;
-  std::optional<Plan> plan;
+  bool is_valid = false;
   try {
-    plan.emplace(call, communicator.rank(), communicator.size(), caller);
+    Plan plan(call, communicator.rank(), communicator.size(), caller);
+    is_valid = true;
+    run(communicator, plan, caller);
   } catch (const Error&) {
-    return false;
+    if (is_valid) throw;
   }
-  run(communicator, *plan, caller);
-  return true;
+  return is_valid;
 }
 
 // Null if the call does not suit the tensor, or there is no memory.
