@@ -60,6 +60,11 @@ def replace_buffer(array: Any, other: jax.Array) -> None:
     array._replace_with(other)
 
 
+def own_shard(array: Any) -> Any:
+    """This process's one shard, even of an array that JAX's C++ dispatch has given no mesh."""
+    return array._arrays[0]
+
+
 def new_cpu_device() -> Any:
     """The device of a new client, which shares nothing with JAX's own."""
     client: Any = xla_client.make_cpu_client(num_devices=1)

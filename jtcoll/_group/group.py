@@ -226,10 +226,7 @@ class Group:
             >>> jtcoll.barrier(group=group)
             >>> group.close()
         """
-        membership = self._membership
-        if self._deferred and not (membership.in_forked_child or membership.has_failed()):
-            with contextlib.suppress(JtcollError):  # The program's results raise it.
-                self._finish_deferred()
+        self._let_programs_end()
         for members in sorted(self._subgroups):
             self._subgroups.pop(members).close()
         self._shortcut = self._mailbox = None
@@ -288,6 +285,13 @@ class Group:
         for finish in list(self._deferred):
             if finish():
                 self._deferred.discard(finish)
+
+    def _let_programs_end(self) -> None:
+        membership = self._membership
+        while self._deferred and not (membership.in_forked_child or membership.has_failed()):
+            with contextlib.suppress(JtcollError):  # The program's results raise it.
+                return self._finish_deferred()
+        return None
 
     def _finish_submitted(self) -> None:
         queue = self._executor.queue
@@ -371,6 +375,7 @@ class Group:
         self._torch.forget()
 
     def _close_both(self) -> None:
+        self._let_programs_end()
         _live.discard(self)
         self._shortcut = self._mailbox = None
         self._executor.close()

@@ -63,7 +63,8 @@ class FastDispatch(Patch):
 
     That holds on the main thread. Other threads always go through Python, which chooses where their
     programs run. It is asked only of programs whose one ordered effect is `effect`.
-    It returns None to leave them with Python's dispatch.
+    It returns None to leave them with Python's dispatch. `forget` is called when every admission
+    has been withdrawn.
     """
 
     package = "jax"
@@ -76,10 +77,11 @@ class FastDispatch(Patch):
         effect: Any,
         admit: Callable[[Any], Admission | None],
         in_use: Callable[[], bool] = bool,
+        forget: Callable[[], object] = bool,
     ) -> None:
         super().__init__()
         self._effect, self._admit, self._in_use = effect, admit, in_use
-        self._has_admitted = False
+        self._forget, self._has_admitted = forget, False
         os.register_at_fork(after_in_child=self._forget_admitted)
 
     def in_use(self) -> bool:
@@ -135,6 +137,7 @@ class FastDispatch(Patch):
 
             _jax.PjitFunctionCache.clear_all()
             cpu.expect_fast_runs(False)
+            self._forget()
             self._has_admitted = False
 
 

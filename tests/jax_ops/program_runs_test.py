@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from absl.testing import parameterized
 from jax import P, lax
+from jax._src import dispatch
 from jax.experimental import buffer_callback
 
 import jtcoll
 from jtcoll import testing
-from jtcoll._compat import jax_primitives
-from jtcoll._ops.programs import callbacks, fast_dispatch, inline, lowering, supervision
+from jtcoll._compat import jax_primitives, torch_tracing
+from jtcoll._group import group as group_module
+from jtcoll._ops.programs import callbacks, fast_dispatch, inline, lowering, queued, supervision
 from tests.faults.jobs import raised_by
 from tests.jax_ops.jit_faults_test import PROGRAMS, large, small, wait_until_called
 
@@ -73,6 +75,15 @@ class Ranks(metaclass=parameterized.TestGeneratorMetaclass):
         run = jax.jit(lambda x: program(x, group))
         run(self.x), run(self.x)
         return run
+
+    def on_a_mesh(self, program):
+        """Returns `program` under shard_map, and what makes its argument from this rank's part."""
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+        sharding = jax.NamedSharding(mesh, P("x"))
+        mapped = jax.shard_map(lambda x: program(x, "x"), mesh=mesh, in_specs=P("x"), out_specs=P())
+        return jax.jit(mapped), lambda x: jax.make_array_from_single_device_arrays(
+            (4,), sharding, [x]
+        )
 
 
 class Threads(Ranks):
@@ -260,6 +271,14 @@ class QueuedOnTheCallersThreadTest(Ranks, testing.MultiProcessTestCase):
         value, gradient = run(self.x)
         self.assertEqual((value, gradient.tolist()), (20, (8 * self.x).tolist()))
 
+    def test_along_the_axis_of_a_mesh(self):
+        (run, spread), plain = self.on_a_mesh(small), self.warmed_up(small, None)
+        x = spread(self.x)
+        with jax.set_mesh(x.sharding.mesh):
+            self.assertFalse(starts_in_python(run, x))
+        for _ in range(4):
+            self.assertEqual((run(x).tolist(), plain(self.x).tolist()), ([3, 3], [3, 3]))
+
     def test_later_runs_start_from_cxx_unless_they_could_notice_a_fault(self):
         for program in (small, large, until_large, with_callback):
             slow = program in (until_large, with_callback)
@@ -285,18 +304,19 @@ class QueuedOnTheCallersThreadTest(Ranks, testing.MultiProcessTestCase):
         first.close()
         self.assertRegex(str(raised_by(run, self.x)), "This group is closed")
 
-    def test_ctrl_c_in_a_callback_aborts_the_group(self):
+    @parameterized.parameters((jtcoll.Group, "_run"), (torch_tracing, "from_capsule"))
+    def test_ctrl_c_in_a_callback_aborts_the_group(self, owner, name):
         group = self.new_group()
         run = self.warmed_up(small, group)
         jax.block_until_ready(run(self.x))
         jtcoll.barrier()
         if self.rank == 0:
-            with mock.patch.object(jtcoll.Group, "_run", side_effect=KeyboardInterrupt):
+            with mock.patch.object(owner, name, side_effect=KeyboardInterrupt):
                 self.assertIsInstance(raised_by(run, self.x), KeyboardInterrupt)
         self.assertRegex(str(raised_by(jtcoll.barrier, group=group)), "Rank 0 aborted")
 
 
-class QueuedOnXlasThreadsTest(Ranks, testing.MultiProcessTestCase):
+class LateCallbacks(Ranks):
     """The same route, where the function returns before XLA has made its callbacks."""
 
     backend = "gloo"
@@ -306,6 +326,137 @@ class QueuedOnXlasThreadsTest(Ranks, testing.MultiProcessTestCase):
         self.enter_context(mock.patch.object(lowering, "_only_queues", return_value=True))
         # On a CPU, XLA runs a program with a host callback before it returns. So declare none.
         self.enter_context(mock.patch.object(jax_primitives, "attach_callback", keep_alive))
+
+    def fail_late(self, run, group):
+        """Leaves rank 0 with a mismatch that only the results of `run` have shown."""
+        go = jtcoll.Semaphore()
+        jtcoll.barrier(group=group)
+        if self.rank == 0:
+            result = run(self.x)
+            go.signal(1)
+            self.assertRegex(str(raised_by(jax.block_until_ready, result)), "MismatchError")
+        else:
+            go.wait()
+            self.assertIsInstance(raised_by(jtcoll.barrier, group=group), jtcoll.MismatchError)
+
+
+class QueuedAcrossShutdownTest(LateCallbacks, testing.MultiProcessTestCase):
+    def start_again(self):
+        jtcoll.shutdown()
+        jtcoll.init_from_jax(backend="gloo")
+
+    def test_function_that_first_runs_after_shutdown_gives_no_zeros(self):
+        self.warmed_up(small, None)
+        compiled = jax.jit(small).lower(self.x).compile()
+        self.addCleanup(self.start_again)
+        self.addCleanup(dispatch.runtime_tokens.clear)
+        jtcoll.shutdown()
+        self.assertRegex(str(raised_by(lambda: compiled(self.x).tolist())), "after jtcoll.shutdown")
+
+    def test_exit_waits_for_the_runs_that_cxx_has_started(self):
+        run = self.warmed_up(large, self.new_group())
+        self.addCleanup(self.start_again)
+        results = [run(self.x) for _ in range(20)]
+        group_module._at_exit()
+        self.assertEqual(results[-1].tolist(), [3, 3])
+
+    @parameterized.parameters(True, False)
+    def test_fault_of_the_last_world_does_not_reach_the_next(self, is_default):
+        find = (lambda: None) if is_default else self.new_group
+        group, go = find(), jtcoll.Semaphore(group=self.new_group())
+        run = self.warmed_up(large, group)
+        jtcoll.barrier(group=group)
+        if self.rank == 0:
+            result = run(self.x)
+            (group or jtcoll.world()).abort()
+            self.assertRegex(str(raised_by(result.tolist)), "aborted")
+            go.signal(1)
+        else:
+            go.wait()
+        self.start_again()
+        group = find()
+        self.assertEqual(jax.jit(lambda x: large(x, group))(self.x).tolist(), [3, 3])
+
+
+class QueuedOnXlasThreadsTest(LateCallbacks, testing.MultiProcessTestCase):
+    def test_runs_on_a_mesh_keep_their_order_with_others(self):
+        go, (mapped, spread) = jtcoll.Semaphore(), self.on_a_mesh(small)
+        slow, quick = self.warmed_up(large, None), self.warmed_up(small, None)
+        self.assertFalse(starts_in_python(mapped, spread(self.x)))
+        jtcoll.barrier()
+        inputs = [self.x * 10**i for i in range(6)]
+        runs = [slow, lambda x: mapped(spread(x)), quick]
+        if self.rank == 1:
+            go.wait()
+        results = [run(x) for run, x in zip(runs * 2, inputs, strict=True)]
+        if self.rank == 0:
+            go.signal(1)
+        self.assertEqual([each.tolist()[0] for each in results], [3 * 10**i for i in range(6)])
+
+    def test_run_that_another_groups_fault_has_stopped_is_reported(self):
+        first, second = self.new_group(), self.new_group()
+        faulty, stopped = self.warmed_up(large, first), self.warmed_up(large, second)
+        jtcoll.barrier(group=second)
+        self.fail_late(faulty, first)
+        if self.rank == 0:
+            error = raised_by(lambda: (stopped(self.x), jtcoll.barrier(group=second)))
+            self.assertRegex(str(error), "(?s)may not have made.*MismatchError")
+            self.assertIsInstance(raised_by(jtcoll.barrier, group=first), jtcoll.MismatchError)
+        self.assertEqual([run(self.x).tolist() for run in (faulty, stopped)], [[3, 3]] * 2)
+
+    def test_late_fault_is_raised_once_by_any_group_of_its_run(self):
+        first, second = self.new_group(), self.new_group()
+        run = self.warmed_up(lambda x, _: small(large(x, first), second), None)
+        self.fail_late(run, first)
+        if self.rank == 0:
+            self.assertIsInstance(raised_by(jtcoll.barrier, group=second), jtcoll.MismatchError)
+        jtcoll.barrier(group=first)
+        self.assertEqual(run(self.x).tolist(), [6, 6])
+
+    def test_run_that_waits_leaves_another_groups_fault_to_that_group(self):
+        first, second = self.new_group(), self.new_group()
+        with mock.patch.object(lowering, "_only_queues", return_value=False):
+            waiting = self.warmed_up(small, second)
+        self.fail_late(self.warmed_up(large, first), first)
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            self.assertEqual(pool.submit(waiting, self.x).result().tolist(), [3, 3])
+        if self.rank == 0:
+            self.assertIsInstance(raised_by(jtcoll.barrier, group=first), jtcoll.MismatchError)
+
+    def test_runs_that_two_threads_start_at_once_both_come_before_later_ones(self):
+        first, second, go = self.new_group(), self.new_group(), jtcoll.Semaphore()
+        slow, quick = self.warmed_up(large, first), self.warmed_up(small, first)
+        other = self.warmed_up(small, second)
+        jtcoll.barrier(group=first), jtcoll.barrier(group=second)
+        inputs = [self.x, 10 * self.x]
+        if self.rank == 1:
+            other(self.x).block_until_ready()
+            go.wait()
+            results = [slow(inputs[0]), quick(inputs[1])]
+        else:
+            started, overtaken = threading.Event(), threading.Event()
+            leave_running = supervision._leave_running
+
+            def after_a_pause(*arguments):
+                started.set()
+                overtaken.wait(60)
+                leave_running(*arguments)
+
+            with (
+                concurrent.futures.ThreadPoolExecutor(1) as pool,
+                mock.patch.object(supervision, "_leave_running", after_a_pause),
+            ):
+                in_thread = pool.submit(other, self.x)
+                started.wait(60)
+                results = [slow(inputs[0])]
+                overtaken.set()
+                in_thread.result()
+                # XLA's CPU client would keep the order by itself, so the results cannot show it.
+                could_overtake = queued.chain_of(self.x.device).alias.is_ready()
+                results.append(quick(inputs[1]))
+                go.signal(1)
+            self.assertFalse(could_overtake)
+        self.assertEqual([each.tolist()[0] for each in results], [3, 30])
 
     @parameterized.parameters(large, until_large)
     def test_runs_that_have_ended_are_forgotten(self, program):

@@ -68,10 +68,23 @@ class Binding:
             return True
         if threading.get_ident() in _calling_back:
             return False
-        run.wait()
+        failure = run.wait()
         self.left_running = None
         self.release()
-        self.raise_fault()
+        if (group := self.group()) is None or group._channel.closed:
+            _faults.pop(self.key, None)  # The key may come to stand for a new default group.
+            return True
+        for key in (self.key, *run.keys) if failure else (self.key,):
+            if key in _faults:
+                run.is_reported = True
+                raise _faults.pop(key)
+        if failure and not run.is_reported:
+            run.is_reported = True
+            raise JtcollError(
+                "A jitted function that had returned, or one before it, has since failed. It may "
+                "not have made its calls on this group, and then the ranks are out of step: make "
+                f"a new group. XLA reported: {failure}"
+            )
         return True
 
 
@@ -88,17 +101,24 @@ def bind(key: int, group: Group, *, queued: bool, started: bool = False) -> Bind
     return binding
 
 
-def settle_all() -> None:
+def wait_for_queued_runs(groups: Sequence[Group]) -> None:
+    """Raises only the faults of `groups`. Other threads may be using the rest."""
     for binding in list(_bindings.values()):
-        binding.settle()
+        if binding.group() in groups:
+            binding.settle()
+        elif (run := binding.left_running) is not None:
+            run.wait()
 
 
 def run_on_gpu(action: Action, key: int, input_count: int, context: Any, *buffers: Any) -> None:
     """Has the engine queue on XLA's stream. A token comes before the inputs, and the outputs."""
-    arrays = buffers[1 : 1 + input_count] + buffers[2 + input_count :]
-    views = [torch_tracing.from_capsule(each.__dlpack__()) for each in arrays]
-    with torch.cuda.stream(_torch_stream(context.stream, torch.cuda.current_device())):
-        _call_back(action, key, views[:input_count], views[input_count:])
+    try:
+        arrays = buffers[1 : 1 + input_count] + buffers[2 + input_count :]
+        views = [torch_tracing.from_capsule(each.__dlpack__()) for each in arrays]
+        with torch.cuda.stream(_torch_stream(context.stream, torch.cuda.current_device())):
+            _call_back(action, key, views[:input_count], views[input_count:])
+    except BaseException as error:
+        _keep_fault(key, error)
 
 
 @functools.cache
@@ -120,35 +140,47 @@ class CpuCallback:
         _on_cpu[self.number] = self
 
     def __call__(self, buffers: Sequence[memoryview]) -> None:
-        views = [
-            torch.frombuffer(buffer, dtype=dtype).view(shape)
-            if buffer.nbytes
-            else torch.empty(shape, dtype=dtype, device="cpu")
-            for buffer, (shape, dtype) in zip(buffers, self._types, strict=True)
-        ]
-        _call_back(self._action, self._key, views[: self._input_count], views[self._input_count :])
+        try:
+            views = [
+                torch.frombuffer(buffer, dtype=dtype).view(shape)
+                if buffer.nbytes
+                else torch.empty(shape, dtype=dtype, device="cpu")
+                for buffer, (shape, dtype) in zip(buffers, self._types, strict=True)
+            ]
+            count = self._input_count
+            _call_back(self._action, self._key, views[:count], views[count:])
+        except BaseException as error:
+            _keep_fault(self._key, error)
 
 
 def _call_back(
     action: Action, key: int, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
 ) -> None:
-    thread = threading.get_ident()
-    in_fast_dispatch = key in finders and thread == threading.main_thread().ident
-    in_fast_dispatch = in_fast_dispatch and not of_main_thread()
+    thread, in_fast_dispatch = threading.get_ident(), _is_in_fast_dispatch(key)
+    has_run = False
     try:
         _calling_back.add(thread)
         if not (in_fast_dispatch and held_back):
-            return action(_group_of(key, in_fast_dispatch), inputs, outputs)
-    except BaseException as error:
-        if not in_fast_dispatch:
-            _faults[key] = error
-            raise
-        held_back.append(error)
+            action(_group_of(key, in_fast_dispatch), inputs, outputs)
+            has_run = True
     finally:
         _calling_back.discard(thread)
-    for output in outputs:
-        output.zero_()
-    return None
+        if in_fast_dispatch and not has_run:
+            for output in outputs:
+                output.zero_()
+
+
+def _is_in_fast_dispatch(key: int) -> bool:
+    on_main_thread = threading.get_ident() == threading.main_thread().ident
+    return on_main_thread and key in finders and not of_main_thread()
+
+
+def _keep_fault(key: int, error: BaseException) -> None:
+    """Also raises it to XLA, unless it must be held back."""
+    if not _is_in_fast_dispatch(key):
+        _faults[key] = error
+        raise error
+    held_back[:] = [error]
 
 
 def _group_of(key: int, in_fast_dispatch: bool) -> Group:

@@ -11,7 +11,7 @@ its results thrown away. Only programs in which nothing could notice that are ad
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ from jtcoll._ops import targets
 from jtcoll._ops.mesh_axes import MeshAxes
 from jtcoll._ops.programs import callbacks
 from jtcoll._ops.programs.in_flight import CTRL_C, Flight, flights
-from jtcoll._ops.programs.queued import QueuedRun, last_token
+from jtcoll._ops.programs.queued import QueuedRun, chain_of
 from jtcoll._ops.programs.uses import Route, native_communicator, uses_in
 from jtcoll._ops.targets import Target
 from jtcoll._patches.jax_fast_dispatch import Admission
@@ -59,9 +59,15 @@ def admit(given: Any) -> Admission | None:
     if routes == {Route.QUEUED}:
         callbacks.finders.update({each.key: functools.partial(_group_of, each) for each in used})
         (device,) = program.local_devices
-        return Admission(functools.partial(_leave_running, used), after=last_token(device))
+        return Admission(functools.partial(_leave_running, by_key), after=chain_of(device).alias)
     stop = functools.partial(_stop, used)
     return Admission(functools.partial(cpu.finish_fast_run, [*by_key], stop))
+
+
+def forget() -> None:
+    """No run starts from C++ any more, so nothing would raise a fault that was held back."""
+    callbacks.finders.clear()
+    callbacks.held_back.clear()
 
 
 def notices_zeros(text: str) -> bool:
@@ -81,12 +87,14 @@ def _find_communicator(key: int, size: int) -> cpu.Communicator:
     return native_communicator(group)
 
 
-def _leave_running(used: Sequence[Target], tokens: tuple[Any]) -> None:
-    run = QueuedRun(*tokens)
+def _leave_running(used: Mapping[int, Target], tokens: tuple[Any]) -> None:
+    run = None
     try:
-        if callbacks.held_back:
-            raise callbacks.held_back.pop()
-        for target in used:
+        fault = callbacks.held_back.pop() if callbacks.held_back else None
+        run = QueuedRun(tokens[0], used)
+        if fault is not None:
+            raise fault
+        for target in used.values():
             group = _group_of(target)
             binding = callbacks.bind(target.key, group, queued=True, started=True)
             binding.leave_running(run, group)
@@ -94,8 +102,10 @@ def _leave_running(used: Sequence[Target], tokens: tuple[Any]) -> None:
                 binding.settle()
     except BaseException as error:
         if not isinstance(error, Exception):
-            _stop(used, *tokens)
-        run.wait()
+            _stop([*used.values()], *tokens)
+        if run is not None:
+            run.is_reported = True
+            run.wait()
         raise
 
 

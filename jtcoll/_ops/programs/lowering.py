@@ -137,7 +137,9 @@ def _check_one_device(context: Any) -> None:
 
 
 _SUPERVISED_RUNS = SupervisedRuns(_ORDERED, supervision.supervise, in_use=targets.any_open)
-_FAST_DISPATCH = FastDispatch(_ORDERED, fast_dispatch.admit, in_use=targets.any_open)
+_FAST_DISPATCH = FastDispatch(
+    _ORDERED, fast_dispatch.admit, in_use=targets.any_open, forget=fast_dispatch.forget
+)
 _NO_SCAN_HOISTING = NoScanHoisting(_ORDERED, in_use=targets.any_open)
 
 versions.warn_if_untested()  # JAX may have been imported after the program first used jtcoll.

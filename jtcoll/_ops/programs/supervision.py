@@ -12,7 +12,7 @@ from jtcoll._group import Group
 from jtcoll._ops import targets
 from jtcoll._ops.programs import callbacks, inline
 from jtcoll._ops.programs.in_flight import CTRL_C, Flight, flights
-from jtcoll._ops.programs.queued import QueuedRun, last_token
+from jtcoll._ops.programs.queued import QueuedRun, chain_of
 from jtcoll._ops.programs.uses import SEVERAL_DEVICES, Route, native_communicator, uses_in
 from jtcoll._ops.targets import Target
 from jtcoll._patches.jax_supervised_runs import Run
@@ -27,10 +27,10 @@ def supervise(run: Run) -> Any:
         )
     uses = uses_in(run.notes)
     queued = all(use.route is Route.QUEUED for use in uses)
-    if not queued:
-        callbacks.settle_all()
     wanted = {(use.target.key, use.route is Route.NATIVE): use.target for use in uses}
     groups = [_group_in(run, target) for target in wanted.values()]
+    if not queued:
+        callbacks.wait_for_queued_runs(groups)
     bindings: list[_Binding] = []
     on_main_thread = threading.current_thread() is threading.main_thread()
     try:
@@ -85,7 +85,7 @@ def _start_and_wait(run: Run, flight: Flight, bindings: Sequence[Any], queued: b
 def _start(run: Run, flight: Flight, queued: bool) -> Any:
     (device,) = run.local_devices
     if queued:
-        return run.start(last_token(device))
+        return run.start(chain_of(device).token())
     if device.platform != "cpu" or flight.on_main_thread:
         return run.start()
     jax.block_until_ready(run.arguments)
@@ -93,6 +93,6 @@ def _start(run: Run, flight: Flight, queued: bool) -> Any:
 
 
 def _leave_running(run: Run, groups: Sequence[Group], bindings: Sequence[Any]) -> None:
-    left = QueuedRun(run.finished, run.forget_failure)
+    left = QueuedRun(run.finished, [each.key for each in bindings], run.forget_failure)
     for group, binding in zip(groups, bindings, strict=True):
         binding.leave_running(left, group)
