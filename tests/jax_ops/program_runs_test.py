@@ -45,10 +45,6 @@ def with_callback(x):
     return small(x)
 
 
-def keep_alive(ctx, callback):
-    ctx.module_context.add_keepalive(callback)
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
 class Positive:
@@ -325,7 +321,8 @@ class LateCallbacks(Ranks):
         super().setUp()
         self.enter_context(mock.patch.object(lowering, "_only_queues", return_value=True))
         # On a CPU, XLA runs a program with a host callback before it returns. So declare none.
-        self.enter_context(mock.patch.object(jax_primitives, "attach_callback", keep_alive))
+        # The mock's record of its calls keeps them alive, as XLA does for those that are declared.
+        self.enter_context(mock.patch.object(jax_primitives, "attach_callback"))
 
     def fail_late(self, run, group):
         """Leaves rank 0 with a mismatch that only the results of `run` have shown."""
@@ -505,6 +502,14 @@ class QueuedOnXlasThreadsTest(LateCallbacks, testing.MultiProcessTestCase):
             go.signal(1)
         eager = jtcoll.all_reduce(torch.full((2,), 1000.0), group=group)
         self.assertEqual([each[0] for each in (*results, eager)], [3, 30, 300, 2000])
+
+    def test_donation_and_cleared_caches_with_runs_pending(self):
+        run, x = jax.jit(large, donate_argnums=0), self.x + 0
+        for step in range(10):
+            x = run(x)
+            if step == 4:
+                jax.clear_caches()
+        self.assertEqual(x.tolist(), [3 * 2**9] * 2)
 
     def test_close_waits_for_the_run(self):
         group = self.new_group()
