@@ -50,7 +50,7 @@ def small_cases(size):
 
 def large_cases(size):
     nbytes = (4 << 20) // (4 * size) * (4 * size)
-    return [Case("all_reduce", 64 << 10, 20, 1), *(Case(n, nbytes, 5, 1) for n in COLLECTIVES)]
+    return [Case("all_reduce", 64 << 10, 20, 1), *(Case(n, nbytes, 15, 1) for n in COLLECTIVES)]
 
 
 def through_gloo(name, x, out):

@@ -29,7 +29,7 @@ from jtcoll.errors import JtcollError, PeerLostError, WaitTimeoutError
 
 T = TypeVar("T")
 
-_VERSION = 4
+_VERSION = 5
 _MUST_AGREE = {
     "version": "their versions of jtcoll",
     "size": "the number of ranks (WORLD_SIZE, or the launcher's like)",

@@ -33,6 +33,12 @@ def require_room(size: int) -> None:
     limits.require(descriptors=size + _DESCRIPTORS, threads=_THREADS)
 
 
+def drain_deadline(channel: Channel) -> Deadline:
+    """Until when a link that closes waits for its data to arrive."""
+    failed = channel.membership.has_failed()
+    return Deadline(_DRAIN_SECONDS_AFTER_FAULT if failed else _DRAIN_SECONDS)
+
+
 def connect_backend(channel: Channel, ranks: Sequence[int]) -> Any:
     """Returns gloo's backend over `ranks`, or None on any other rank. Every rank must call it.
 
@@ -182,8 +188,7 @@ class GlooLink:
             ]
             return not awaited
 
-        failed = self._channel.membership.has_failed()
-        Deadline(_DRAIN_SECONDS_AFTER_FAULT if failed else _DRAIN_SECONDS).poll(has_drained)
+        drain_deadline(self._channel).poll(has_drained)
 
     def _post(self, transfer: Any, receipt: torch.Tensor, peer: int) -> bool:
         """Returns whether the connection is whole."""

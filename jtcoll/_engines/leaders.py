@@ -1,292 +1,196 @@
 """The part of a two-level collective that runs between hosts, on the lowest rank of each.
 
-Each collective maps what the host's ranks gave to what they take. Both have the shape (ranks,
-blocks, width), without the first axis if all take the same, or the second if nothing is split or
-joined. Only the reduced, or the not yet duplicated, form of the data crosses the network.
+It makes the rows that the host's ranks take from those that they gave. Only the reduced, or the not
+yet duplicated, form of the data crosses the network.
 
-Each step opens with one short message to every other host, which holds the call's signature. Small
-data travels in that message. Large data follows through gloo.
+A call's first message to every other host opens with the call's signature. Once the signatures have
+matched, each leader knows the length of all that follows, so the rest is bare data.
 """
 
-import ctypes
 import functools
-import math
+import itertools
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from jtcoll._core.call import Call, Collective, Op
 from jtcoll._core.native import cpu
 from jtcoll._engines import torch_reduce
-from jtcoll._engines.gloo_link import GlooLink
-from jtcoll._engines.interface import unknown_collective
-from jtcoll._engines.socket_link import SocketLink
+from jtcoll._engines.socket_link import Message, SocketLink
+from jtcoll._engines.staging_rows import Hosts, Layout, Rows
 
-# A message of up to this size travels with the call's signature, and is not worth a second hop.
+# A message of up to this size is not worth a second hop.
 SMALL_BYTES = 32 * 1024
 _ALIGNMENT = 16
-_HEADER = struct.Struct("<QQ")  # The signature, and one of these:
-_DATA_IS_HERE, _DATA_FOLLOWS, _HOST_DISAGREES = range(3)
+# The signature, whether the host's own ranks agree on it, and the bytes of data in the message.
+_HEADER = struct.Struct("<Q?Q")
 
 
 class HostsDisagree(Exception):
     """Every leader raises it in the same call, having written nothing."""
 
 
-class _Expected(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: torch.dtype = torch.uint8
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
-
 class Leader:
-    def __init__(
-        self, sockets: SocketLink, gloo: GlooLink, hosts: Sequence[Sequence[int]], rank: int
-    ) -> None:
-        self._sockets, self._gloo = sockets, gloo
-        self._hosts = [list(host) for host in hosts]
+    def __init__(self, link: SocketLink, hosts: Hosts, rank: int) -> None:
+        self._link, self._hosts = link, hosts
         self._own = next(i for i, host in enumerate(hosts) if rank in host)
         self._others = [i for i in range(len(hosts)) if i != self._own]
-        self._size = sum(map(len, hosts))
-        self._signature = 0
-        self._nothing = self._buffer = torch.empty(0, dtype=torch.uint8, device="cpu")
-        # Views take longer to make than a small message does to travel, so they are kept.
-        rows = self._buffer.new_empty((len(hosts), _HEADER.size + SMALL_BYTES))
-        self._inboxes = [rows[i].numpy().data for i in self._others]
-        self._small_data = functools.lru_cache(maxsize=64 * len(hosts))(
-            lambda host, like: _typed(rows[host, _HEADER.size :], like)
-        )
+        self._here, self._size = len(hosts[self._own]), sum(map(len, hosts))
+        self._signature: int | None = None  # None once it has been compared.
+        self._headers = [[memoryview(bytearray(_HEADER.size))] for _ in self._others]
+        self._nothing: list[Message] = [[]] * len(hosts)
+        self._buffer = memoryview(bytearray())
+        self._partial_dtypes = functools.cache(functools.partial(_partial_dtypes, hosts))
 
     def begin(self, signature: int) -> None:
         """The call's first step compares this with the other hosts'."""
         self._signature = signature
 
-    def report_disagreement(self) -> None:
-        """Takes the place of a call on which this host's own ranks disagree."""
-        self._open(_HOST_DISAGREES)
-
-    def meet(self) -> None:
-        self._open(_DATA_IS_HERE)
+    def meet(self, agreed: bool = True) -> None:
+        """Takes the place of a call that has no data, or that this host's ranks disagree on."""
+        self._swap(self._nothing, self._nothing, agreed)
 
     def close(self) -> None:
-        self._sockets.close()
-        self._gloo.close()
+        self._link.close()
 
-    def run(self, call: Call, given: torch.Tensor, taken: torch.Tensor) -> None:
-        """The tensors have the call's dtype in a reduction, and hold bytes otherwise."""
+    def run(self, call: Call, dtype: torch.dtype, layout: Layout, rows: Rows) -> None:
         match call.collective:
             case Collective.ALL_REDUCE:
-                self._all_reduce(given, taken, call.op)
+                self._all_reduce(call.op, dtype, layout, rows)
             case Collective.REDUCE_SCATTER:
-                self._reduce_scatter(given, taken, call.op)
-            case Collective.ALL_GATHER:
-                self._all_gather(given, taken)
-            case Collective.ALL_TO_ALL:
-                self._all_to_all(given, taken)
+                self._reduce_scatter(call.op, dtype, layout, rows)
             case Collective.BROADCAST:
-                self._broadcast(given, taken, call.root)
-            case Collective.PERMUTE:
-                self._permute(given, taken, call.sources)
+                self._broadcast(call.root, rows[0])
             case _:
-                raise unknown_collective(call)
+                self._swap(rows.pieces(layout.sent), rows.pieces(layout.received))
 
-    def _all_reduce(self, given: torch.Tensor, out: torch.Tensor, op: Op) -> None:
-        count, hosts = out.numel(), len(self._hosts)
-        partial = self._reduce_here(given, op)
-        dtypes = [_partial_dtype(out.dtype, op, host) for host in self._hosts]
+    def _all_reduce(self, op: Op, dtype: torch.dtype, layout: Layout, rows: Rows) -> None:
+        partial, out = self._reduce_here(op, dtype, layout, rows)[0], rows[layout.taken[0]]
+        hosts = len(self._hosts)
+        dtypes = self._partial_dtypes(dtype, op)
         # Between two hosts, one hop moves the same bytes as two, unless it moves them widened.
-        one_hop = out.nbytes <= SMALL_BYTES or dtypes == [out.dtype] * 2
+        one_hop = len(out) <= SMALL_BYTES or dtypes == [dtype] * 2
         # Torch's division heeds a thread's flush-to-zero mode, so one host alone must do each.
         if one_hop and op is not Op.MEAN:
-            expected = [_Expected((count,), dtype) for dtype in dtypes]
-            self._finish(out, self._swap([partial] * hosts, expected), op)
+            self._reduce_across(op, dtype, [[partial]] * hosts, out)
             return
-        shares = out.tensor_split(hosts)
-        own = shares[self._own]
-        expected = [_Expected((own.numel(),), dtype) for dtype in dtypes]
-        self._finish(own, self._swap(partial.tensor_split(hosts), expected), op)
-        self._swap_into([own] * hosts, shares)
+        parts = [[part] for part in _split(partial, hosts, dtypes[self._own].itemsize)]
+        shares = [[share] for share in _split(out, hosts, dtype.itemsize)]
+        self._reduce_across(op, dtype, parts, shares[self._own][0])
+        self._swap([shares[self._own]] * hosts, shares)
 
-    def _reduce_scatter(self, given: torch.Tensor, out: torch.Tensor, op: Op) -> None:
-        partial = self._reduce_here(given, op)
-        parts = [_select(partial, 0, host) for host in self._hosts]
-        expected = [_Expected(out.shape, _partial_dtype(out.dtype, op, h)) for h in self._hosts]
-        self._finish(out, self._swap(parts, expected), op)
+    def _reduce_scatter(self, op: Op, dtype: torch.dtype, layout: Layout, rows: Rows) -> None:
+        partials = self._reduce_here(op, dtype, layout, rows)
+        out = rows.run(range(layout.taken[0], layout.taken[0] + self._here))
+        self._reduce_across(op, dtype, partials.pieces(layout.sent), out)
 
-    def _all_gather(self, given: torch.Tensor, out: torch.Tensor) -> None:
-        expected = [_Expected((len(host), out.shape[1])) for host in self._hosts]
-        arrived = self._swap([given] * len(self._hosts), expected)
-        for host, rows in zip(self._hosts, arrived, strict=True):
-            _assign(out, 0, host, rows)
-
-    def _all_to_all(self, given: torch.Tensor, out: torch.Tensor) -> None:
-        here, _, width = given.shape
-        by_target = given.transpose(0, 1)
-        parts = [_select(by_target, 0, host) for host in self._hosts]
-        expected = [_Expected((here, len(host), width)) for host in self._hosts]
-        for host, rows in zip(self._hosts, self._swap(parts, expected), strict=True):
-            _assign(out, 1, host, rows)
-
-    def _broadcast(self, given: torch.Tensor, out: torch.Tensor, root: int) -> None:
+    def _broadcast(self, root: int, data: memoryview) -> None:
         hosts, nothing = range(len(self._hosts)), self._nothing
         source = next(i for i in hosts if root in self._hosts[i])
         is_source = self._own == source
-        data = given[self._hosts[source].index(root)] if is_source else nothing
-        if len(hosts) == 2 or out.nbytes <= SMALL_BYTES:
-            expected = [_Expected(out.shape if i == source else (0,)) for i in hosts]
-            out.copy_(self._swap([data] * len(hosts), expected)[source])
-            return
         # The other hosts each pass on a share, so that the root's link carries the data only once.
+        relayed = len(hosts) > 2 and len(data) > SMALL_BYTES
+        parts = [[data]] * len(hosts)
+        if relayed:
+            parts = [[share] for share in _split(data, len(hosts) - 1, 1)]
+            parts.insert(source, [])
         if is_source:
-            out.copy_(data)
-        shares = list(out.tensor_split(len(hosts) - 1))
-        shares.insert(source, nothing)
-        own, none = shares[self._own], [nothing] * len(hosts)
-        self._swap_into(
-            shares if is_source else none, [own if i == source else nothing for i in hosts]
-        )
-        self._swap_into(
-            [nothing if i == source else own for i in hosts], none if is_source else shares
-        )
-
-    def _permute(self, given: torch.Tensor, out: torch.Tensor, sources: Sequence[int]) -> None:
-        here = self._hosts[self._own]
-        leaving = [
-            [here.index(sources[target]) for target in host if sources[target] in here]
-            for host in self._hosts
-        ]
-        arriving = [
-            [i for i, target in enumerate(here) if sources[target] in host] for host in self._hosts
-        ]
-        arrived = self._swap(
-            [_select(given, 0, rows) for rows in leaving],
-            [_Expected((len(rows), out.shape[1])) for rows in arriving],
-        )
-        for places, rows in zip(arriving, arrived, strict=True):
-            _assign(out, 0, places, rows)
-        for i, target in enumerate(here):
-            if sources[target] < 0:
-                out[i].zero_()
-
-    def _reduce_here(self, given: torch.Tensor, op: Op) -> torch.Tensor:
-        """It may overwrite the first row of `given`."""
-        dtype = _partial_dtype(given.dtype, op, self._hosts[self._own])
-        terms = (given if given.dtype is dtype else given.to(dtype)).unbind()
-        if len(terms) > 1:
-            cpu.reduce(terms[0], terms, Op.SUM if op is Op.MEAN else op)
-        return terms[0]
-
-    def _finish(self, out: torch.Tensor, partials: Sequence[torch.Tensor], op: Op) -> None:
-        if op is not Op.MEAN and all(partial.dtype is out.dtype for partial in partials):
-            cpu.reduce(out, [partial.contiguous() for partial in partials], op)
+            self._swap(parts, nothing)
             return
-        terms = [torch_reduce.widen(partial).contiguous() for partial in partials]
+        self._swap(nothing, [parts[self._own] if i == source else [] for i in hosts])
+        if relayed:
+            self._swap([[] if i == source else parts[self._own] for i in hosts], parts)
+
+    def _reduce_here(self, op: Op, dtype: torch.dtype, layout: Layout, rows: Rows) -> Rows:
+        """Returns a row of partial results for each block. It may overwrite the leader's rows."""
+        if self._here == 1:
+            return rows
+        blocks, wide = len(layout.given), self._partial_dtypes(dtype, op)[self._own]
+        given = rows.run(range(self._here * blocks))
+        if wide is not dtype:
+            given = torch.frombuffer(given, dtype=dtype).to(wide).view(torch.uint8).numpy().data
+        step = len(given) // self._here
+        terms = [given[at : at + step] for at in range(0, len(given), step)]
+        cpu.reduce_bytes(terms[0], terms, _like(wide), Op.SUM if op is Op.MEAN else op)
+        return rows if wide is dtype else Rows(terms[0], step // blocks)
+
+    def _reduce_across(
+        self, op: Op, dtype: torch.dtype, parts: Sequence[Message], out: memoryview
+    ) -> None:
+        """Sends each host its part, and reduces all the hosts' parts for this one into `out`."""
+        dtypes = self._partial_dtypes(dtype, op)
+        count, own = len(out) // dtype.itemsize, parts[self._own]
+        partials = self._scratch([count * each.itemsize for each in dtypes])
+        self._swap(parts, [[each] for each in partials])
+        if not count:
+            return
+        if len(own) == 1:
+            partials[self._own] = own[0]
+        else:
+            rest = partials[self._own]
+            for piece in own:
+                rest[: len(piece)], rest = piece, rest[len(piece) :]
+        if op is not Op.MEAN and dtypes.count(dtype) == len(dtypes):
+            cpu.reduce_bytes(out, partials, _like(dtype), op)
+            return
+        terms = [
+            torch_reduce.widen(torch.frombuffer(partial, dtype=each))
+            for partial, each in zip(partials, dtypes, strict=True)
+        ]
         total = torch.empty_like(terms[0])
         cpu.reduce(total, terms, Op.SUM if op is Op.MEAN else op)
         total = torch_reduce.as_real(total)
         if op is Op.MEAN:
             total = torch_reduce.divide(total, self._size)
-        torch_reduce.round_into(torch_reduce.as_real(out), total)
-
-    def _swap_into(self, parts: Sequence[torch.Tensor], places: Sequence[torch.Tensor]) -> None:
-        arrived = self._swap(parts, [_Expected(place.shape, place.dtype) for place in places])
-        for i, place in enumerate(places):
-            if i != self._own:
-                place.copy_(arrived[i])
+        torch_reduce.round_into(torch_reduce.as_real(torch.frombuffer(out, dtype=dtype)), total)
 
     def _swap(
-        self, parts: Sequence[torch.Tensor], expected: Sequence[_Expected]
-    ) -> list[torch.Tensor]:
-        """Sends each host its part, and returns each host's for this one, valid until the next."""
-        if all(parts[i].nbytes <= SMALL_BYTES for i in self._others):
-            has_arrived = self._open(_DATA_IS_HERE, parts)
-        else:
-            has_arrived = self._open(_DATA_FOLLOWS)
-        arrived = list(parts)
-        if has_arrived:
-            for i in self._others:
-                arrived[i] = self._small_data(i, expected[i])
-        else:
-            messages = self._send_in_bulk(parts, [each.nbytes for each in expected])
-            for i in self._others:
-                arrived[i] = _typed(messages[i], expected[i])
-        return arrived
+        self, parts: Sequence[Message], places: Sequence[Message], agreed: bool = True
+    ) -> None:
+        """Sends each other host its part, and writes what that host sends to its place."""
+        sent, received = [parts[i] for i in self._others], [places[i] for i in self._others]
+        if (signature := self._signature) is not None:
+            self._signature = None
+            self._open(signature, agreed, sent)
+            sent = self._nothing[1:]
+        self._link.exchange(sent, received)
 
-    def _open(self, state: int, parts: Sequence[torch.Tensor] = ()) -> bool:
-        """Compares signatures. Returns whether every host's data was small enough to come along."""
-        header = _HEADER.pack(self._signature, state)
-        self._sockets.exchange(
-            [header + _to_bytes(parts[i]) if parts else header for i in self._others], self._inboxes
-        )
-        headers = [(self._signature, state), *map(_HEADER.unpack_from, self._inboxes)]
-        signatures, states = map(set, zip(*headers, strict=True))
-        if state != _HOST_DISAGREES and (len(signatures) > 1 or _HOST_DISAGREES in states):
-            raise HostsDisagree
-        return states == {_DATA_IS_HERE}
+    def _open(self, signature: int, agreed: bool, sent: Sequence[Message]) -> None:
+        """Starts the messages, and reads no more of the other hosts' than their headers."""
+        opened = [
+            [memoryview(_HEADER.pack(signature, agreed, sum(map(len, each)))), *each]
+            for each in sent
+        ]
+        self._link.exchange(opened, self._headers, finish_sending=False)
+        headers = [_HEADER.unpack(header) for (header,) in self._headers]
+        if agreed and {header[:2] for header in headers} == {(signature, True)}:
+            return
+        unwanted = self._scratch([length for _, _, length in headers])
+        self._link.exchange(self._nothing[1:], [[each] for each in unwanted])
+        raise HostsDisagree
 
-    def _send_in_bulk(
-        self, parts: Sequence[torch.Tensor], room: Sequence[int]
-    ) -> list[torch.Tensor]:
-        lengths = [0 if i == self._own else _aligned(nbytes) for i, nbytes in enumerate(room)]
-        places = self._inbox(sum(lengths)).split_with_sizes(lengths)
-        received = [place[:nbytes] for place, nbytes in zip(places, room, strict=True)]
-        sent = [part if i == self._own else part.contiguous() for i, part in enumerate(parts)]
-        self._gloo.exchange(sent, received)
-        return received
-
-    def _inbox(self, nbytes: int) -> torch.Tensor:
-        if self._buffer.numel() < nbytes:
-            self._buffer = self._buffer.new_empty(nbytes)
-        return self._buffer[:nbytes]
+    def _scratch(self, lengths: Sequence[int]) -> list[memoryview]:
+        """Returns aligned memory of each length, which is valid until the next call."""
+        stride = -(-max(lengths) // _ALIGNMENT) * _ALIGNMENT
+        if len(self._buffer) < (nbytes := stride * len(lengths)):
+            self._buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy().data
+        return [self._buffer[i * stride : i * stride + n] for i, n in enumerate(lengths)]
 
 
-def _partial_dtype(dtype: torch.dtype, op: Op, host: Sequence[int]) -> torch.dtype:
+def _partial_dtypes(hosts: Hosts, dtype: torch.dtype, op: Op) -> list[torch.dtype]:
     """A host's partial sum of narrow floats travels wide, so that the whole is rounded once."""
-    rounds = len(host) > 1 and op in (Op.SUM, Op.MEAN, Op.PROD)
-    return torch_reduce.accumulator(dtype) if rounds else dtype
+    wide = torch_reduce.accumulator(dtype) if op in (Op.SUM, Op.MEAN, Op.PROD) else dtype
+    return [wide if len(host) > 1 else dtype for host in hosts]
 
 
-def _aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+@functools.cache
+def _like(dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu")
 
 
-def _to_bytes(x: torch.Tensor) -> bytes:
-    x = x.contiguous()
-    return ctypes.string_at(x.data_ptr(), x.nbytes)
-
-
-def _typed(raw: torch.Tensor, like: _Expected) -> torch.Tensor:
-    if not like.nbytes:
-        return raw.new_empty(like.shape, dtype=like.dtype)
-    return raw[: like.nbytes].view(like.dtype).view(like.shape)
-
-
-def _as_view(x: torch.Tensor, axis: int, indices: Sequence[int]) -> torch.Tensor | None:
-    """The rows at `indices`, if they are evenly spaced, as the ranks of a host usually are."""
-    if len(indices) < 2:
-        return x.narrow(axis, indices[0] if indices else 0, len(indices))
-    first, last, step = indices[0], indices[-1], indices[1] - indices[0]
-    if step < 1 or list(indices) != list(range(first, last + 1, step)):
-        return None
-    return x[(*[slice(None)] * axis, slice(first, last + 1, step))]
-
-
-def _select(x: torch.Tensor, axis: int, indices: Sequence[int]) -> torch.Tensor:
-    view = _as_view(x, axis, indices)
-    if view is not None:
-        return view
-    raw = x.view(torch.uint8)
-    return torch.stack([raw.select(axis, index) for index in indices], axis).view(x.dtype)
-
-
-def _assign(x: torch.Tensor, axis: int, indices: Sequence[int], rows: torch.Tensor) -> None:
-    if (view := _as_view(x, axis, indices)) is not None:
-        view.copy_(rows)
-        return
-    for index, row in zip(indices, rows.unbind(axis), strict=True):
-        x.select(axis, index).copy_(row)
+def _split(data: memoryview, parts: int, itemsize: int) -> list[memoryview]:
+    """Cuts between elements, as evenly as it can."""
+    count = len(data) // itemsize
+    cuts = [count * i // parts * itemsize for i in range(parts + 1)]
+    return [data[begin:end] for begin, end in itertools.pairwise(cuts)]

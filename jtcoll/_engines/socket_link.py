@@ -1,27 +1,31 @@
-"""Plain TCP connections for short messages, which the calling thread writes and reads itself.
+"""Plain TCP connections, which the calling thread writes and reads itself, with no copies.
 
 Gloo announces each message before it sends it, and passes it between threads at both ends. That
 takes many times as long as a short message does to travel.
-
-Closing needs no wait. The kernel delivers what is left, unless the socket holds unread data. A
-peer's next message is the only such data, and it sends that only once it has this rank's last.
 """
 
+import collections
 import contextlib
+import fcntl
+import itertools
+import os
 import select
 import socket
-import struct
+import termios
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from jtcoll._control import handshake
 from jtcoll._control.channel import Channel
 from jtcoll._core import limits
 from jtcoll._core.deadline import Deadline
+from jtcoll._engines.gloo_link import drain_deadline
+
+Message = Sequence[memoryview]  # Pieces of bytes, which travel end to end.
 
 _PURPOSE = "connect the hosts"
-_VERSION = 1
-_LENGTH = struct.Struct("<Q")  # Comes before each message.
+_VERSION = 2
+_MOST_PIECES = os.sysconf("SC_IOV_MAX")  # In one system call.
 
 
 def connect(channel: Channel, ranks: Sequence[int]) -> "SocketLink | None":
@@ -67,76 +71,110 @@ class SocketLink:
         # Keeps a descriptor from being closed, and so reused, while another thread transfers on it.
         self._in_use = threading.RLock()  # A signal handler may close the group.
 
-    def exchange(self, messages: Sequence[bytes], inboxes: Sequence[memoryview]) -> None:
-        """Sends each peer a message, and writes the one from that peer to the start of an inbox."""
-        for connection, message, inbox in zip(self._connections, messages, inboxes, strict=True):
-            connection.begin(message, inbox)
-        self._channel.wait(self._attempt)
+    def exchange(
+        self, sent: Sequence[Message], received: Sequence[Message], finish_sending: bool = True
+    ) -> None:
+        """Sends each peer a message, and fills another with the next bytes from that peer.
+
+        Args:
+            finish_sending: If false, it may leave some of `sent` for the next exchange to send.
+        """
+        for connection, message, place in zip(self._connections, sent, received, strict=True):
+            connection.unsent.extend(filter(None, message))
+            connection.unfilled.extend(filter(None, place))
+        if self._is_busy():
+            self._channel.wait(lambda seconds: self._attempt(seconds, finish_sending))
 
     def close(self) -> None:
-        """Fails any exchange in flight."""
+        """Fails any exchange in flight. Waits for the network, but not for peers' calls."""
         if self._channel.membership.in_forked_child:
             return
         with self._in_use:
-            for connection in self._connections:
-                # A close alone would neither wake a poll nor end a connection that a child shares.
-                with contextlib.suppress(OSError):
-                    connection.socket.shutdown(socket.SHUT_RDWR)
-                connection.socket.close()
+            try:
+                # The kernel would go on sending, but a container's network ends with its process.
+                # A call that is cut short has nothing to deliver, and its peer may not be reading.
+                if not self._is_busy():
+                    drain_deadline(self._channel).poll(
+                        lambda: all(each.has_drained() for each in self._connections)
+                    )
+            finally:
+                for connection in self._connections:
+                    connection.close()
 
-    def _attempt(self, seconds: float) -> bool:
+    def _is_busy(self) -> bool:
+        return any(each.unsent or each.unfilled for each in self._connections)
+
+    def _attempt(self, seconds: float, finish_sending: bool) -> bool:
         deadline = Deadline(seconds)
-        while (poller := self._advance()) is not None:
+        while (poller := self._advance(finish_sending)) is not None:
             if not poller.poll(1000 * deadline.left):
                 return False
         return True
 
-    def _advance(self) -> "select.poll | None":
+    def _advance(self, finish_sending: bool) -> "select.poll | None":
         """Moves what can be moved at once. Returns what to wait for, or None at the end."""
         poller, finished = select.poll(), True
         try:
             with self._in_use:
                 for connection in self._connections:
-                    if events := connection.send() | connection.receive():
+                    if events := connection.advance():
                         poller.register(connection.descriptor, events)
-                        finished = False
+                        if finish_sending or events & select.POLLIN:
+                            finished = False
         except OSError as error:
             raise RuntimeError(str(error)) from error  # The channel looks for the cause of these.
         return None if finished else poller
 
 
 class _Connection:
-    """`send` and `receive` never block. Each returns the poll event that it needs next, or 0."""
-
     def __init__(self, link: socket.socket) -> None:
         link.setblocking(False)
-        self.socket = link
+        self._socket = link
         self.descriptor = link.fileno()  # The socket forgets it if a signal handler closes it.
-        self._length = memoryview(bytearray(_LENGTH.size))
+        self.unsent: collections.deque[memoryview] = collections.deque()
+        self.unfilled: collections.deque[memoryview] = collections.deque()
 
-    def begin(self, message: bytes, inbox: memoryview) -> None:
-        self._unsent = memoryview(_LENGTH.pack(len(message)) + message)
-        # The peer's next message may be close behind, so no read asks for more than this one has.
-        self._unfilled = self._length
-        self._inbox: memoryview | None = inbox  # None once the length has been read.
+    def advance(self) -> int:
+        """Never blocks. Returns the poll events that it needs next."""
+        if self.unsent:
+            _transfer(self.unsent, self._send)
+        if self.unfilled:
+            _transfer(self.unfilled, self._receive)
+        return select.POLLOUT * bool(self.unsent) | select.POLLIN * bool(self.unfilled)
 
-    def send(self) -> int:
+    def has_drained(self) -> bool:
+        """Whether the peer's kernel has all that was sent, or never will."""
         try:
-            while self._unsent:
-                self._unsent = self._unsent[self.socket.send(self._unsent, socket.MSG_NOSIGNAL) :]
-        except BlockingIOError:
-            return select.POLLOUT
-        return 0
+            unacknowledged = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+            self._socket.getpeername()  # Fails once the connection is reset.
+        except (OSError, ValueError):
+            return True
+        return not any(unacknowledged)
 
-    def receive(self) -> int:
-        try:
-            while self._unfilled:
-                if not (count := self.socket.recv_into(self._unfilled)):
-                    raise ConnectionResetError("The peer closed the connection.")
-                self._unfilled = self._unfilled[count:]
-                if not self._unfilled and self._inbox is not None:
-                    (length,) = _LENGTH.unpack(self._length)
-                    self._unfilled, self._inbox = self._inbox[:length], None
-        except BlockingIOError:
-            return select.POLLIN
-        return 0
+    def close(self) -> None:
+        # A close alone would neither wake a poll nor end a connection that a child shares.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        self._socket.close()
+
+    def _send(self, pieces: Iterable[memoryview]) -> int:
+        return self._socket.sendmsg(pieces, (), socket.MSG_NOSIGNAL)
+
+    def _receive(self, pieces: Iterable[memoryview]) -> int:
+        if not (count := self._socket.recvmsg_into(pieces)[0]):
+            raise ConnectionResetError("The peer closed the connection.")
+        return count
+
+
+def _transfer(
+    pieces: collections.deque[memoryview], move: Callable[[Iterable[memoryview]], int]
+) -> None:
+    """Makes one system call, and drops the bytes that it has moved from `pieces`."""
+    try:
+        count = move(itertools.islice(pieces, _MOST_PIECES))
+    except BlockingIOError:
+        return
+    while pieces and count >= len(pieces[0]):
+        count -= len(pieces.popleft())
+    if count:
+        pieces[0] = pieces[0][count:]

@@ -4,7 +4,7 @@ from unittest import mock
 
 import jtcoll
 from jtcoll import testing
-from jtcoll._engines import leaders, two_level
+from jtcoll._engines import leaders, socket_link, two_level
 from tests.conformance import suite
 from tests.hosts.host_case import HostsTestCase
 
@@ -23,6 +23,7 @@ class AcrossHosts(suite.Conformance):
         super().setUpClass()
         cls.enterClassContext(mock.patch.object(two_level, "AREA_BYTES", _AREA_BYTES))
         cls.enterClassContext(mock.patch.object(leaders, "SMALL_BYTES", _SMALL_BYTES))
+        cls.enterClassContext(mock.patch.object(socket_link, "_MOST_PIECES", 2))
         cls.group = jtcoll.world().split(0)
         cls.addClassCleanup(cls.group.close)
 

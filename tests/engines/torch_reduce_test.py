@@ -44,6 +44,15 @@ class TorchReduceTest(absltest.TestCase):
     def test_gives_the_native_bits(self):
         check_against_native(self, "cpu")
 
+    def test_reduce_bytes_takes_only_buffers_that_fit(self):
+        like, first = torch.empty(0, dtype=torch.int16), bytearray(b"\xff\0\2\0")
+        cpu.reduce_bytes(first, [first, bytearray(b"\1\0\3\0")], like, Op.SUM)
+        self.assertEqual(first, b"\0\1\5\0")
+        for out, terms in ((first, []), (first, [first[:2]]), (first[:3], [first[:3]])):
+            with self.assertRaisesRegex(ValueError, "buffers of one size"):
+                cpu.reduce_bytes(out, terms, like, Op.SUM)
+        self.assertRaises(BufferError, cpu.reduce_bytes, bytes(4), [first], like, Op.SUM)
+
     def test_nccl_reduces_only_where_it_keeps_the_meaning(self):
         def taken(dtype, size, hosts):
             ops = reference.ops_of(dtype)

@@ -42,7 +42,7 @@ def _closes_in_mid_call(group, parent, moment):
     if group.rank == 1:
         parent.recv()
         return raised_by(jtcoll.barrier)
-    x, advance = torch.ones(1 << 20), socket_link._Connection.receive
+    x, advance = torch.ones(1 << 20), socket_link._Connection.advance
     signal.signal(signal.SIGUSR1, lambda *_: group.close())
 
     def advance_and_signal(connection):
@@ -51,7 +51,7 @@ def _closes_in_mid_call(group, parent, moment):
         return events
 
     if moment == "between system calls":
-        mock.patch.object(socket_link._Connection, "receive", advance_and_signal).start()
+        mock.patch.object(socket_link._Connection, "advance", advance_and_signal).start()
     else:
         threading.Timer(0.3, group.close).start()
     # The peer reads nothing, so waiting for it to would outlast the test's patience.

@@ -13,7 +13,7 @@ from absl.testing import absltest
 import jtcoll
 from jtcoll import testing
 from jtcoll._control import cgroups, network
-from jtcoll._engines import gloo_link, leaders, two_level
+from jtcoll._engines import leaders, two_level
 from tests.conformance import cases, reference
 from tests.faults.jobs import raised_by
 from tests.hosts import cluster
@@ -68,18 +68,6 @@ def _sends_and_leaves(group, parent, count):
         x = jtcoll.broadcast(torch.full((count,), value))
     group.close()
     return x.unique().tolist()
-
-
-def _makes_small_calls(group, parent):
-    x = torch.ones(group.size, 2)
-    with mock.patch.object(gloo_link.GlooLink, "run") as through_gloo:
-        for collective in cases.COLLECTIVES:
-            getattr(jtcoll, collective)(x, **cases.plain_arguments(collective, group.size))
-        jtcoll.all_reduce({"loss": x, "step": torch.ones(1, dtype=torch.float16)}, "mean")
-        jtcoll.barrier()
-        small = through_gloo.call_count
-        jtcoll.all_gather(torch.ones(1 << 16))
-    return small, through_gloo.call_count
 
 
 def _leaves_with_its_host(group, parent, count):
@@ -221,10 +209,6 @@ class HostsTest(absltest.TestCase):
             for rank in range(2):
                 job.send(rank)
             self.assertEqual(job.results(), [[6 + (1 << 18) // count]] * 2)
-
-    def test_only_large_calls_go_through_gloo(self):
-        results = HostJob(self, _makes_small_calls, (0, 1, 0, 2)).results()
-        self.assertEqual(results, [(0, 1), (0, 1), (0, 0), (0, 1)])
 
     def test_closing_waits_until_the_data_has_left_the_host(self):
         for count in (1 << 12, 1 << 16):

@@ -12,6 +12,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <deque>
 #include <numeric>
 
 #include "bindings.h"
@@ -245,6 +246,44 @@ void reduce_tensors(nb::handle out, nb::handle sources, int op) {
   reduce(result.data, nullptr, terms.data(), static_cast<int>(terms.size()), to.block_bytes());
 }
 
+// Holds an object's contiguous, writable bytes.
+class Buffer {
+ public:
+  explicit Buffer(nb::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_WRITABLE) != 0) throw nb::python_error();
+  }
+  ~Buffer() { PyBuffer_Release(&view_); }
+  Buffer(const Buffer&) = delete;
+
+  std::byte* data() const { return static_cast<std::byte*>(view_.buf); }
+  size_t size() const { return static_cast<size_t>(view_.len); }
+
+ private:
+  Py_buffer view_;
+};
+
+void reduce_bytes(nb::handle target, nb::handle sources, nb::handle like, int op) {
+  const Buffer out(target);
+  const DType dtype = view_all(nb::make_tuple(like))[0].dtype;
+  const ReduceFn reduce = find_reduce(dtype, op);
+  std::deque<Buffer> held;
+  std::vector<const std::byte*> terms;
+  bool valid = reduce && out.size() % info(dtype).bytes == 0;
+  for (nb::handle source : sources) {
+    valid &= held.emplace_back(source).size() == out.size();
+    terms.push_back(held.back().data());
+  }
+  if (!valid || terms.empty()) {
+    throw Error(ErrorKind::kBadValue,
+                "reduce_bytes takes buffers of one size, and a dtype that suits it and the op.");
+  }
+  if (out.size() == 0) return;
+  PythonCaller caller;
+  caller.let_others_run();
+  const KeepSubnormals keep_subnormals;
+  reduce(out.data(), nullptr, terms.data(), static_cast<int>(terms.size()), out.size());
+}
+
 }  // namespace
 
 bool is_traced_here() {
@@ -365,6 +404,8 @@ void bind_tensors(nb::module_& module) {
   module.def("reduce", reduce_tensors, "out"_a, "sources"_a, "op"_a,
              "Reduces local tensors in order, to the same bits as a collective. `out` may be one "
              "of them.");
+  module.def("reduce_bytes", reduce_bytes, "out"_a, "sources"_a, "like"_a, "op"_a,
+             "As `reduce`, for writable buffers whose elements have the dtype of tensor `like`.");
   module.def(
       "check",
       [](nb::handle call, nb::handle inputs, nb::handle outputs, int rank, int size) {
