@@ -16,6 +16,15 @@ def check_writable(name: str, outputs: Sequence[torch.Tensor]) -> None:
         )
 
 
+def aliases(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """For a call that outlives its caller's statement.
+
+    The caller may point its own tensors at other memory, as `x.data = y` and `Module.to` do. That
+    would free the old memory, or change the arguments after they were checked.
+    """
+    return [tensor.detach() for tensor in tensors]
+
+
 def is_expanded(tensor: torch.Tensor) -> bool:
     if tensor.is_contiguous():
         return False

@@ -16,6 +16,7 @@ from jtcoll._core import work
 from jtcoll._core.call import Call
 from jtcoll._core.deadline import Deadline, Timeout, to_seconds
 from jtcoll._core.native import cpu
+from jtcoll._core.tensors import aliases
 from jtcoll._group import GroupOrAxes, resolve
 from jtcoll._ops import plain_calls, torch_rules
 from jtcoll._ops.operands import Operands, jax_is_tracing
@@ -106,10 +107,12 @@ def start_collective(given: GroupOrAxes, call: Call, x: Any, out: Any) -> Work[A
     if isinstance(x, torch.Tensor) and not torch_state.is_in_transform():
         plain = cpu.try_outputs(call, (x,), None if out is None else (out,), group.rank, group.size)
         if plain is not None:
+            inputs, targets = aliases((x,)), plain
             if out is not None:
                 torch_state.increment_version(plain)
-            action = functools.partial(group._run, call, (x,), plain)
-            return Work(group._submit(name, action, (x,)), lambda: plain[0])
+                targets = aliases(plain)
+            action = functools.partial(group._run, call, inputs, targets)
+            return Work(group._submit(name, action, inputs), lambda: plain[0])
 
     operands = Operands(x, name)
     require_eager(operands)

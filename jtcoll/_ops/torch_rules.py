@@ -10,6 +10,7 @@ import torch
 from jtcoll._compat import torch_state
 from jtcoll._core import table
 from jtcoll._core.call import Call, Op
+from jtcoll._core.tensors import aliases
 from jtcoll._core.work import Work
 from jtcoll._group import Group
 from jtcoll._ops import targets, torch_runtime
@@ -56,15 +57,16 @@ def start(
         return None, lambda: finished
     call, name = torch_runtime.check(call, tensors, out, paths, group.size), call.collective.name
     if not is_differentiated([*tensors, *(out or ())]):
-        results, action = torch_runtime.prepare(group, call, tensors, out)
+        results, action = torch_runtime.prepare(group, call, aliases(tensors), out and aliases(out))
         if out is not None:
+            results = list(out)
             torch_state.increment_version(results)
         return group._submit(name.lower(), action, tensors), lambda: results
 
     if out is not None:
         torch_runtime.check_addresses(group, call, tensors, out)
     tensors = _safe_from(out, call, tensors)
-    results, action = torch_runtime.prepare(group, call, tensors)
+    results, action = torch_runtime.prepare(group, call, aliases(tensors))
     number = np.zeros((), np.int64)
 
     def numbered_action() -> None:

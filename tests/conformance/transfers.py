@@ -107,6 +107,16 @@ class Transfers:
         self.assertEqual((self.receive(0, tag=1), sending.wait()), (1, 0))
         self.assertSameBits(arriving.wait()[0], inputs[self.previous])
 
+    @mock.patch.dict(os.environ, JTCOLL_SEND_BUFFER_BYTES="0")
+    def test_asynchronous_send_keeps_the_memory_that_its_tensor_had(self):
+        inputs = self.inputs((9 << 20,))
+        x = inputs[self.rank].clone()
+        sending = self.send_on(x, async_op=True)
+        x.data = torch.zeros_like(x)
+        jtcoll.barrier(group=self.group)
+        self.assertSameBits(self.receive(x), inputs[self.previous])
+        sending.wait()
+
     def test_send_is_done_before_it_is_received(self):
         inputs = self.inputs((100_000,))
         x = inputs[self.rank].clone()

@@ -85,6 +85,27 @@ class Calls(metaclass=parameterized.TestGeneratorMetaclass):
             with self.assertRaises(jtcoll.MismatchError):
                 look()
 
+    @parameterized.parameters("tensor", "out", "pytree", "differentiated", "ragged")
+    def test_call_keeps_the_memory_that_its_tensors_had(self, kind):
+        started = jtcoll.Semaphore()
+        x = torch.full((2,), self.rank + 1.0, requires_grad=kind == "differentiated")
+        out = torch.zeros(4)
+        written = out.detach()
+        if self.rank == 1:
+            started.wait()
+        jtcoll.barrier(async_op=True)  # On rank 0 it holds up the next call.
+        if kind == "ragged":
+            work = jtcoll.ragged_all_gather(x, async_op=True)
+        elif kind == "pytree":
+            work = jtcoll.all_gather([x], out=[out], async_op=True)
+        else:
+            work = jtcoll.all_gather(x, out=out if kind == "out" else None, async_op=True)
+        x.data, out.data = torch.zeros(2), torch.zeros(4)  # As Module.to() and sharding do.
+        if self.rank == 0:
+            started.signal(1)
+        result = work.wait()[0] if kind == "ragged" else work.wait()
+        self.assertEqual((written if kind in ("out", "pytree") else result).tolist(), [1, 1, 2, 2])
+
 
 class NativeTest(Calls, testing.MultiProcessTestCase):
     def test_gradients_do_not_depend_on_the_order_of_waits(self):

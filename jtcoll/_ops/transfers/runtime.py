@@ -7,6 +7,7 @@ import torch
 from jtcoll._core import work
 from jtcoll._core.call import Call, Collective
 from jtcoll._core.native import cpu
+from jtcoll._core.tensors import aliases
 from jtcoll._group import Group
 from jtcoll._ops import torch_runtime
 from jtcoll._ops.operands import default_device
@@ -55,11 +56,11 @@ def begin(
         outcome = run(group, operation, context, inputs, out, anything=anything, arrived=arrived)
         return None, lambda: outcome
     if operation.kind is Kind.SEND:
-        return _send(group, operation, context, inputs, out)
+        return _send(group, operation, context, aliases(inputs), out)
     if operation.kind is Kind.RECV:
         steps = work.Steps(_receive(group, operation, context, inputs, out, anything, None))
         return steps, lambda: steps.result
-    readable, outcomes = _readable(inputs), []
+    readable, outcomes = aliases(_readable(inputs)), []
     for_inference = torch.is_inference_mode_enabled()
 
     def action() -> None:
