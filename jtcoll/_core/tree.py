@@ -40,19 +40,18 @@ class Structure:
 
     def paths(self) -> list[str]:
         """Each leaf's path, such as `['layers'][0].bias`. A bare leaf's is empty."""
-        if self._root is None:
-            return [""]
-        paths: list[str] = []
-        _add_paths(self._root, "", paths)
-        return paths
+        return self._joined_labels(_step, "")
 
     def names(self) -> list[str]:
         """Each leaf's path as a state dict has it, such as `layers.0.bias`."""
+        return self._joined_labels(_name, ".")
+
+    def _joined_labels(self, spell: Callable[[Any], str], separator: str) -> list[str]:
         if self._root is None:
             return [""]
-        names: list[str] = []
-        _add_names(self._root, "", names)
-        return names
+        paths: list[str] = []
+        _add_paths(self._root, "", paths, spell, separator)
+        return paths
 
     def outline(self) -> Any:
         """The containers as nested lists of `[kind, labels, children]`, with each leaf's index."""
@@ -225,20 +224,14 @@ def _step(label: Any) -> str:
     return f"[{label}]" if type(label) is int else str(label)
 
 
-def _add_paths(node: _Node, prefix: str, paths: list[str]) -> None:
+def _add_paths(
+    node: _Node, prefix: str, paths: list[str], spell: Callable[[Any], str], separator: str
+) -> None:
     for label, child in zip(node.labels, node.children, strict=True):
         if child is None:
-            paths.append(prefix + _step(label))
+            paths.append(prefix + spell(label))
         else:
-            _add_paths(child, prefix + _step(label), paths)
-
-
-def _add_names(node: _Node, prefix: str, names: list[str]) -> None:
-    for label, child in zip(node.labels, node.children, strict=True):
-        if child is None:
-            names.append(prefix + _name(label))
-        else:
-            _add_names(child, f"{prefix}{_name(label)}.", names)
+            _add_paths(child, prefix + spell(label) + separator, paths, spell, separator)
 
 
 def _name(label: Any) -> str:
