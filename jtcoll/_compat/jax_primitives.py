@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jaxlib.version
-from jax._src import config, core, effects, sharding_impls
+from jax._src import config, core, dispatch, effects, sharding_impls
 from jax._src.interpreters import mlir
 from jax._src.lib import xla_client
 
@@ -63,6 +63,11 @@ def replace_buffer(array: Any, other: jax.Array) -> None:
 def own_shard(array: Any) -> Any:
     """This process's one shard, even of an array that JAX's C++ dispatch has given no mesh."""
     return array._arrays[0]
+
+
+def add_to_effects_barrier(key: object, run: Any) -> None:
+    """Has this thread's next `jax.effects_barrier()` wait for `run`, in place of `key`'s last."""
+    dispatch.runtime_tokens.set_output_runtime_token(key, run)
 
 
 def new_cpu_device() -> Any:

@@ -1,5 +1,7 @@
 """The private parts of JAX behind its collectives are where jtcoll expects them."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 from absl.testing import absltest, parameterized
@@ -82,6 +84,23 @@ class JaxPrimitivesTest(parameterized.TestCase):
         gradient = jax.jit(jax.grad(jax.checkpoint(loss) if checkpoint else loss))(1.0)
         self.assertEqual(gradient, 15)
         self.assertEqual(seen.count("ran"), 3, "Hoisting in lax.control_flow.loops has changed.")
+
+    def test_an_array_can_take_anothers_buffer(self):
+        array, other = jax.device_put(np.zeros(2)), jax.device_put(np.ones(2))
+        jax_primitives.replace_buffer(array, other)
+        self.assertEqual(
+            jax_primitives.own_shard(array).unsafe_buffer_pointer(),
+            other.unsafe_buffer_pointer(),
+            "ArrayImpl._replace_with or ArrayImpl._arrays has changed.",
+        )
+
+    def test_effects_barrier_waits_for_an_added_token(self):
+        token = mock.Mock(spec=["block_until_ready"])
+        jax_primitives.add_to_effects_barrier("key", token)
+        jax.effects_barrier()
+        self.assertEqual(
+            token.block_until_ready.call_count, 1, "dispatch.RuntimeTokenSet has changed."
+        )
 
     def test_trace_state(self):
         get, holder, idle = jax_trace.probe()

@@ -503,6 +503,14 @@ class QueuedOnXlasThreadsTest(LateCallbacks, testing.MultiProcessTestCase):
         eager = jtcoll.all_reduce(torch.full((2,), 1000.0), group=group)
         self.assertEqual([each[0] for each in (*results, eager)], [3, 30, 300, 2000])
 
+    def test_effects_barrier_waits_for_the_runs_that_cxx_has_started(self):
+        run = self.warmed_up(large, self.new_group())
+        self.assertFalse(starts_in_python(run, self.x))
+        jax.effects_barrier()
+        results = [run(self.x) for _ in range(20)]
+        jax.effects_barrier()
+        self.assertTrue(results[-2].is_ready())  # The last may lag behind its token.
+
     def test_donation_and_cleared_caches_with_runs_pending(self):
         run, x = jax.jit(large, donate_argnums=0), self.x + 0
         for step in range(10):

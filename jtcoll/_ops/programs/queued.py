@@ -83,9 +83,15 @@ class QueuedRun:
         self._token, self._forget_failure = jax_primitives.own_shard(token), forget_failure
         self._chain = chain_of(self._token.device)
         self._chain.append(self._token)
+        # JAX keeps no record of a run that its C++ dispatch starts.
+        jax_primitives.add_to_effects_barrier(self._chain, self)
 
     def is_running(self) -> bool:
         return not self._token.is_ready()
+
+    def block_until_ready(self) -> None:
+        """For `jax.effects_barrier()`. It leaves a fault for the run's groups to raise."""
+        _failure_of(self._token)
 
     def wait(self) -> Exception | None:
         """Returns XLA's error, if any, which the run's results raise if they are read."""
