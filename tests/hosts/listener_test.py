@@ -9,7 +9,7 @@ from jtcoll._control import handshake, network
 _VERSION = 7
 
 
-class HandshakeTest(absltest.TestCase):
+class ListenerTest(absltest.TestCase):
     def listen(self, ranks):
         listener = handshake.Listener(network.LOOPBACK, _VERSION, ranks)
         return self.enter_context(contextlib.closing(listener))
