@@ -45,8 +45,7 @@ class _GlooWire(TorchWire):
 
 
 def create_gloo(channel: Channel, messages: Messages, device: torch.device) -> Engine:
-    link = gloo_link.connect(channel, range(channel.size))
-    assert link is not None
+    link = gloo_link.connect(channel)
     wire = _GlooWire(link, channel.rank, channel.size)
     return CheckedEngine(channel, messages, _stager(channel, wire), link.close)
 

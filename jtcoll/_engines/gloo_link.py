@@ -39,18 +39,14 @@ def drain_deadline(channel: Channel) -> Deadline:
     return Deadline(_DRAIN_SECONDS_AFTER_FAULT if failed else _DRAIN_SECONDS)
 
 
-def connect_backend(channel: Channel, ranks: Sequence[int]) -> Any:
-    """Returns gloo's backend over `ranks`, or None on any other rank. Every rank must call it.
+def connect_backend(channel: Channel) -> Any:
+    """Returns gloo's backend over the channel's ranks. Every rank must call it.
 
     Gloo trades addresses through a store, with waits that nothing can interrupt. So it gets a
     private one, and the channel's rendezvous carries the addresses between those.
     """
     store, topology = dist.HashStore(), channel.membership.topology
-    if channel.rank not in ranks:
-        channel.exchange("connect gloo", {})
-        channel.exchange("connect gloo")
-        return None
-    place = list(ranks).index(channel.rank), len(ranks)
+    place = channel.rank, channel.size
     address = None if topology.named_interface else topology.address
     connecting: concurrent.futures.Future[Any]
 
@@ -65,7 +61,7 @@ def connect_backend(channel: Channel, ranks: Sequence[int]) -> Any:
 
     def listen() -> dict[str, str]:
         nonlocal connecting
-        require_room(len(ranks))
+        require_room(channel.size)
         # The channel keeps the time. A timeout of gloo's would close every connection.
         connecting = in_background(
             lambda: process_groups.new_gloo_backend(store, *place, LONGEST_FOR_LIBRARIES, address)
@@ -91,13 +87,11 @@ def import_keys(store: dist.Store, keys: dict[str, str]) -> None:
         store.set(key, bytes.fromhex(value))  # type: ignore[arg-type, unused-ignore]
 
 
-def connect(channel: Channel, ranks: Sequence[int]) -> "GlooLink | None":
-    """As `connect_backend`. The link numbers its ranks by their place in `ranks`."""
-    if (backend := connect_backend(channel, ranks)) is None:
-        return None
-    link = GlooLink(channel, backend)
-    for peer in range(len(ranks)):
-        if peer != backend.rank():
+def connect(channel: Channel) -> "GlooLink":
+    """As `connect_backend`."""
+    link = GlooLink(channel, connect_backend(channel))
+    for peer in range(channel.size):
+        if peer != channel.rank:
             link.add_peer(peer)
     return link
 

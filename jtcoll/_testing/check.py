@@ -100,7 +100,7 @@ class _Gloo:
 
     def __init__(self, group: _group.Group) -> None:
         self._rank, self._size = group.rank, group.size
-        self._gloo: Any = gloo_link.connect_backend(group._enter(), range(group.size))
+        self._gloo: Any = gloo_link.connect_backend(group._enter())
         process_groups.set_timeout(self._gloo, for_library(group.timeout))
 
     def all_reduce(self, x: torch.Tensor, op: str) -> torch.Tensor:

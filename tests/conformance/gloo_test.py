@@ -57,7 +57,7 @@ class AgreementAcrossHostsTest(suite.Agreement, HostsTestCase):
 
 
 def nccl_engine_on_gloo(backend, channel, messages, device, *, debug=False):
-    stand_in = gloo_link.connect_backend(channel, range(channel.size))
+    stand_in = gloo_link.connect_backend(channel)
     with mock.patch.object(torch.distributed, "get_debug_level") as level:
         # One rank's asking turns the checks on for all.
         level.return_value = torch.distributed.DebugLevel(2 if debug and channel.rank == 0 else 0)

@@ -285,7 +285,7 @@ class ReshardTest(testing.MultiProcessTestCase):
         """NCCL's engine runs here over gloo, on CPU tensors. That says nothing of a GPU."""
         group = jtcoll.world().split(0)
         executor, cpu = group._executor, torch.device("cpu")
-        backend = gloo_link.connect_backend(executor.channel, range(4))
+        backend = gloo_link.connect_backend(executor.channel)
         engine = nccl.StreamOrderedEngine(executor.channel, executor.messages, backend, cpu)
         move = transfer.Transfer._move
         with (
