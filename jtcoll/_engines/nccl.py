@@ -37,6 +37,7 @@ from jtcoll._engines.stream import (
     overlaps,
     protect_sources,
 )
+from jtcoll._engines.torch_reduce import FLOATS
 from jtcoll._engines.torch_wire import TorchWire
 from jtcoll.errors import JtcollError
 
@@ -49,7 +50,6 @@ Reduction = tuple[torch.dtype, dist.ReduceOp.RedOpType]
 _NAMES = {each: each.name.lower() for each in Collective}
 _WORK_IN_PLACE = (Collective.ALL_REDUCE, Collective.BROADCAST)
 _INTEGERS = (torch.int8, torch.uint8, torch.int32, torch.int64)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _ROUNDING_OPS = {Op.SUM: dist.ReduceOp.SUM, Op.PROD: dist.ReduceOp.PRODUCT}
 _INTEGER_OPS = _ROUNDING_OPS | {Op.MIN: dist.ReduceOp.MIN, Op.MAX: dist.ReduceOp.MAX}
 _BOOL_OPS = {Op.AND: dist.ReduceOp.MIN, Op.OR: dist.ReduceOp.MAX}
@@ -72,7 +72,7 @@ def own_reduction(
         dtype = dtype.to_real()
         if dtype is torch.float16 and op is Op.MEAN and not exact:
             found = dist.ReduceOp.AVG  # The sum could overflow. An NVSwitch takes only sums.
-        elif (dtype in _FLOATS and not exact) or (
+        elif (dtype in FLOATS and not exact) or (
             dtype in (torch.float32, torch.float64) and (size <= 2 or hosts > 1)
         ):
             found = _ROUNDING_OPS.get(Op.SUM if op is Op.MEAN else op)
@@ -169,7 +169,7 @@ class StreamOrderedEngine(Engine):
         ):
             return None
         if not self._is_whole(call, x.dtype):
-            return self._stager.without_packing(call, x) if x.dtype in _FLOATS else None
+            return self._stager.without_packing(call, x) if x.dtype in FLOATS else None
         # The usual calls make no views, each of which takes as long as a small message.
         if x.ndim and (direct := self._find_direct(call, x.dtype)) is not None:
             return direct
@@ -295,7 +295,7 @@ def _enqueue(start: Callable[[], dist.Work | None]) -> None:
 
 def _moved_as(dtype: torch.dtype) -> torch.dtype:
     """A dtype that NCCL knows needs no view as bytes."""
-    return dtype if dtype in _FLOATS or dtype in _INTEGERS else torch.uint8
+    return dtype if dtype in FLOATS or dtype in _INTEGERS else torch.uint8
 
 
 def _flat(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

@@ -12,7 +12,8 @@ Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 # Torch has almost no arithmetic for these.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 ON_BOOL = {Op.SUM: Op.OR, Op.MAX: Op.OR, Op.PROD: Op.AND, Op.MIN: Op.AND}
-_ADDED_DIRECTLY = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+# The real floats that Torch and NCCL have arithmetic for.
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _E4M3FN_OVERFLOW = 464.0  # Half a step above its largest value.
 
 _COMBINE: dict[Op, Combine] = {
@@ -33,7 +34,7 @@ def reduce(out: torch.Tensor, terms: Sequence[torch.Tensor], op: Op) -> None:
     if not (out.is_floating_point() or out.is_complex()):
         _reduce_integers(out, terms, op)
         return
-    if op is Op.SUM and out.dtype in _ADDED_DIRECTLY and len(terms) > 1:
+    if op is Op.SUM and out.dtype in FLOATS and len(terms) > 1:
         # Torch widens a term, and rounds the last sum, as it adds. On a GPU that spares launches.
         total = functools.reduce(torch.add, terms[1:-1], widen(terms[0]))
         torch.add(total, terms[-1], out=out)
